@@ -1,0 +1,1 @@
+"""Run a language model that is too big for your GPU."""

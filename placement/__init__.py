@@ -1,0 +1,1 @@
+"""Decides where a model goes: (ModelSpec, Hardware, Workload) -> Plan. No tensors here."""

@@ -1,0 +1,84 @@
+"""The allocation list: which buffers a device needs for the parts placed on it."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from placement import cpu_scratch, gpu_scratch
+from placement.plan import CPU, PAGE_TOKENS, Buffer, DevicePlan, Limits, Plan
+from placement.spec import Attention, Block, FeedForward, Head, ModelSpec, Part, Tensor, tensors_of
+from placement.step_layout import step_layout
+
+
+def weight_buffer(tensor: Tensor) -> Buffer:
+    if tensor.is_vector:
+        return Buffer(tensor.name, "weights", "float32", tensor.shape)
+    return Buffer(tensor.name, "weights", "uint8", (tensor.packed_bytes,))
+
+
+def kv_name(part: Part) -> str:
+    return f"kv.{part.layer}"
+
+
+def kv_buffer(part: Part, attention: Attention, limits: Limits) -> Buffer:
+    """[page][kv head][values, keys]. Values are [token][dimension] and keys [dimension][token]."""
+    shape = (limits.pages, attention.kv_heads, 2, PAGE_TOKENS * attention.head_size)
+    return Buffer(kv_name(part), "kv", "float16", shape)
+
+
+def part_buffers(part: Part, block: Block, limits: Limits) -> Iterator[Buffer]:
+    """What a part brings along wherever it goes."""
+    yield from map(weight_buffer, tensors_of(block))
+    if isinstance(block, Attention):
+        yield kv_buffer(part, block, limits)
+
+
+def activation_buffers(spec: ModelSpec, block: Block, limits: Limits) -> Iterator[Buffer]:
+    """The rows that a part's operations pass between them. Parts on one device share these by name."""
+
+    def rows(name: str, width: int, count: int = limits.chunk, dtype: str = "float32") -> Buffer:
+        return Buffer(name, "scratch", dtype, (count, width))
+
+    yield rows("normed", spec.hidden_size)
+    match block:
+        case Attention():
+            yield rows("queries", block.heads * block.head_size)
+            yield rows("keys", block.kv_heads * block.head_size)
+            yield rows("values", block.kv_heads * block.head_size)
+            yield rows("attended", block.heads * block.head_size)
+        case FeedForward(router=None):
+            yield rows("gated", block.gate.weight.rows)
+        case FeedForward(router=router) if router:
+            yield rows("expert_scores", block.gate.weight.experts)
+            yield rows("expert_ids", router.used, dtype="int32")
+            yield rows("expert_weights", router.used)
+            yield rows("expert_gated", block.gate.weight.rows, limits.chunk * router.used)
+        case Head():
+            yield rows("logits", spec.vocabulary, limits.logit_rows)
+
+
+def scratch_buffers(spec: ModelSpec, device: str, blocks: Iterable[Block], limits: Limits) -> list[Buffer]:
+    """Everything on a device besides its parts' own weights and KV."""
+    blocks = list(blocks)
+    wanted = [
+        Buffer("step", "scratch", "int32", (step_layout(spec, limits).words,)),
+        Buffer("hidden", "scratch", "float32", (limits.chunk, spec.hidden_size)),
+        Buffer("outputs", "scratch", "float32", (limits.chunk, spec.hidden_size)),
+    ]
+    # What crosses between devices passes through the CPU's buffer of the same name, logits included.
+    for block in [*blocks, spec.head] if device == CPU else blocks:
+        wanted += activation_buffers(spec, block, limits)
+    wanted += (cpu_scratch if device == CPU else gpu_scratch).buffers(spec, blocks, limits)
+    return list({buffer.name: buffer for buffer in sorted(wanted, key=lambda b: b.size_bytes)}.values())
+
+
+def allocate(
+    spec: ModelSpec, limits: Limits, placement: Mapping[Part, str], budgets: Mapping[str, int]
+) -> Plan:
+    """The plan for a given placement. A GPU that holds no part is left out."""
+    devices = []
+    for device, budget_bytes in budgets.items():
+        parts = {part: block for part, block in spec.parts.items() if placement[part] == device}
+        if parts or device == CPU:
+            own = (buffer for part, block in parts.items() for buffer in part_buffers(part, block, limits))
+            buffers = (*dict.fromkeys(own), *scratch_buffers(spec, device, parts.values(), limits))
+            devices.append(DevicePlan(device, budget_bytes, buffers))
+    return Plan(spec, limits, placement, tuple(devices))

@@ -1,0 +1,96 @@
+"""The plan: where each part runs, and every buffer on every device."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import Literal
+
+from placement.spec import ModelSpec, Part
+
+CPU = "cpu"
+PAGE_TOKENS = 32
+ALIGNMENT = 256  # of each buffer within its device's arena
+ITEM_BYTES = {"uint8": 1, "float16": 2, "int32": 4, "float32": 4}
+
+# "temporary" and "overhead" are counted but not allocated: they are room for what torch and the
+# loader allocate in passing, and for the driver or the interpreter itself.
+BufferKind = Literal["weights", "kv", "state", "scratch", "temporary", "overhead"]
+
+
+@dataclass(frozen=True)
+class Buffer:
+    name: str
+    kind: BufferKind
+    dtype: str  # a key of ITEM_BYTES
+    shape: tuple[int, ...]
+
+    @property
+    def size_bytes(self) -> int:
+        return prod(self.shape) * ITEM_BYTES[self.dtype]
+
+    @property
+    def aligned_bytes(self) -> int:
+        return -(-self.size_bytes // ALIGNMENT) * ALIGNMENT
+
+    @property
+    def allocated(self) -> bool:
+        return self.kind not in ("temporary", "overhead")
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The sizes that buffers are made for."""
+
+    context: int  # tokens of one sequence
+    parallel: int = 1  # sequences that can each fill the context at once
+    chunk: int = 512  # tokens in one step
+    logit_rows: int = 16  # tokens in one pass of the head
+    threads: int = 1
+    kv_type: str = "f16"
+
+    @property
+    def sequence_pages(self) -> int:
+        return -(-self.context // PAGE_TOKENS)
+
+    @property
+    def pages(self) -> int:
+        return self.sequence_pages * self.parallel
+
+
+@dataclass(frozen=True)
+class DevicePlan:
+    name: str
+    budget_bytes: int
+    buffers: tuple[Buffer, ...]
+
+    def bytes_of(self, *kinds: BufferKind) -> int:
+        return sum(buffer.aligned_bytes for buffer in self.buffers if buffer.kind in kinds)
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(buffer.aligned_bytes for buffer in self.buffers)
+
+    def arena(self) -> tuple[dict[Buffer, int], int]:
+        """The offset of each allocated buffer in one block of memory, and that block's size."""
+        offsets, end = {}, 0
+        for buffer in self.buffers:
+            if buffer.allocated:
+                offsets[buffer] = end
+                end += buffer.aligned_bytes
+        return offsets, end
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: ModelSpec
+    limits: Limits
+    placement: Mapping[Part, str]  # a device name for each of spec.parts
+    devices: tuple[DevicePlan, ...]  # the CPU is always among them
+
+    @property
+    def context(self) -> int:
+        return self.limits.context
+
+    @property
+    def fits(self) -> bool:
+        return all(device.total_bytes <= device.budget_bytes for device in self.devices)

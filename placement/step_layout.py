@@ -1,0 +1,57 @@
+"""The step descriptor: one int32 buffer from which operations learn what the batch holds."""
+
+from enum import IntEnum
+from math import prod
+from typing import NamedTuple
+
+from placement.plan import Limits
+from placement.spec import ModelSpec
+
+
+class Rows(IntEnum):
+    """Which rows an operation works on; also its index in the descriptor's `counts`."""
+
+    TOKENS = 0  # every token of the step
+    OUTPUTS = 1  # the tokens whose logits are wanted
+    LOGITS = 2  # the slice of the outputs that the head is working on
+
+
+class Field(NamedTuple):
+    offset: int  # in 4-byte words
+    shape: tuple[int, ...]
+
+    @property
+    def end(self) -> int:
+        return self.offset + prod(self.shape)
+
+
+class StepLayout(NamedTuple):
+    """The tokens of a sequence are adjacent and in order of position."""
+
+    counts: Field  # [Rows]
+    logit_rows: Field  # indices into the outputs
+    output_rows: Field  # indices into the tokens
+    token_ids: Field
+    positions: Field
+    sequences: Field  # each token's row of `page_tables`
+    page_tables: Field  # [sequence][position // PAGE_TOKENS]; the same for every layer
+    rotations: Field  # float32 [token][rope][cosines, sines][pair]
+
+    @property
+    def words(self) -> int:
+        return self.rotations.end
+
+
+def step_layout(spec: ModelSpec, limits: Limits) -> StepLayout:
+    pairs = max(len(rope.frequencies) for rope in spec.ropes)
+    shapes = [
+        (len(Rows) + 1,),  # padded to 16 bytes
+        (limits.logit_rows,),
+        *[(limits.chunk,)] * 4,
+        (limits.parallel, limits.sequence_pages),
+        (limits.chunk, len(spec.ropes), 2, pairs),
+    ]
+    fields: list[Field] = []
+    for shape in shapes:
+        fields.append(Field(fields[-1].end if fields else 0, shape))
+    return StepLayout(*fields)

@@ -1,0 +1,1 @@
+"""Measures the machine and describes it as `Hardware`."""

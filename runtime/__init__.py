@@ -1,0 +1,1 @@
+"""Runs a `Plan`: files, families, decoder, devices, KV cache and scheduler."""

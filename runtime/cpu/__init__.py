@@ -1,0 +1,1 @@
+"""The CPU device: generated vector kernels on a persistent thread team."""

@@ -1,0 +1,65 @@
+"""A step is a ragged batch: some tokens for each of some sequences."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from placement.step_layout import Field, Rows, StepLayout
+
+
+@dataclass(frozen=True)
+class Span:
+    """One sequence's share of a step."""
+
+    tokens: Sequence[int]
+    position: int  # of the first token; every earlier position is in the cache
+    pages: Sequence[int]  # enough for position + len(tokens)
+    outputs: int = 1  # logits are wanted for this many of the last tokens
+
+
+class Step:
+    """Writes the step descriptor in RAM. Its fields are those of `StepLayout`."""
+
+    def __init__(self, layout: StepLayout, words: np.ndarray, ropes: Sequence[tuple[np.ndarray, float]]):
+        """`ropes` holds the frequencies and the magnitude of each of the model's ropes."""
+
+        def view(field: Field) -> np.ndarray:
+            return words[field.offset : field.end].reshape(field.shape)
+
+        self.layout, self.words, self._ropes = layout, words, ropes
+        self.counts = view(layout.counts)
+        self.logit_rows = view(layout.logit_rows)
+        self.output_rows = view(layout.output_rows)
+        self.token_ids = view(layout.token_ids)
+        self.positions = view(layout.positions)
+        self.sequences = view(layout.sequences)
+        self.page_tables = view(layout.page_tables)
+        self.rotations = view(layout.rotations).view(np.float32)
+        self.spans: Sequence[Span] = ()
+
+    def describe(self, spans: Sequence[Span]) -> None:
+        self.spans = spans
+        tokens = outputs = 0
+        for index, span in enumerate(spans):
+            end = tokens + len(span.tokens)
+            self.token_ids[tokens:end] = span.tokens
+            self.positions[tokens:end] = np.arange(span.position, span.position + len(span.tokens))
+            self.sequences[tokens:end] = index
+            self.page_tables[index, : len(span.pages)] = span.pages
+            self.output_rows[outputs : outputs + span.outputs] = np.arange(end - span.outputs, end)
+            tokens, outputs = end, outputs + span.outputs
+        self.counts[Rows.TOKENS], self.counts[Rows.OUTPUTS] = tokens, outputs
+        for index, (frequencies, magnitude) in enumerate(self._ropes):
+            angles = self.positions[:tokens, None] * frequencies
+            self.rotations[:tokens, index, 0, : len(frequencies)] = magnitude * np.cos(angles)
+            self.rotations[:tokens, index, 1, : len(frequencies)] = magnitude * np.sin(angles)
+
+    def select_logits(self, first: int, count: int) -> None:
+        self.logit_rows[:count] = np.arange(first, first + count)
+        self.counts[Rows.LOGITS] = count
+
+    @property
+    def used_words(self) -> int:
+        """The length of the descriptor's prefix that this step uses."""
+        return self.layout.rotations.offset + int(self.counts[Rows.TOKENS]) * self.rotations[0].size
