@@ -1,10 +1,85 @@
-"""The working memory of a GPU's kernels and of its driver."""
+"""The working memory of a GPU: for its kernels and driver, and for helping with parts that live in RAM."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from placement.plan import Buffer, Limits
-from placement.spec import Block, ModelSpec
+from placement.plan import PAGE_TOKENS, Buffer, Limits
+from placement.spec import EMBEDDING, Attention, Block, FeedForward, ModelSpec, Tensor, tensors_of
+
+STAGING = ("staging.0", "staging.1")
+STAGED_KV = "staged_kv"
+DRIVER_BYTES = 512 << 20  # the context, compiled kernels, graphs and cuBLAS's workspace
+LARGEST_TEMPORARY_BYTES = 64 << 20
 
 
 def buffers(spec: ModelSpec, blocks: list[Block], limits: Limits) -> Iterator[Buffer]:
-    yield Buffer("driver", "overhead", "uint8", (512 << 20,))
+    yield Buffer("driver", "overhead", "uint8", (DRIVER_BYTES,))
+    yield Buffer("temporary", "temporary", "uint8", (_temporary_bytes(spec),))
+
+
+def offload_buffers(
+    spec: ModelSpec, device: str, cpu_blocks: Iterable[Block], limits: Limits
+) -> Iterator[Buffer]:
+    """What `device` needs to stream the CPU's parts and to cache their experts.
+
+    Names repeat, here and among the device's other scratch; the largest buffer of a name serves all.
+    """
+    from placement.memory import activation_buffers, kv_buffer, weight_buffer  # memory imports this module
+
+    layers = [block for block in cpu_blocks if isinstance(block, Attention | FeedForward)]
+    helped: list[Block] = []
+    if layers and limits.stream_from and device == limits.stream_device:
+        helped += layers
+        loads = (load for block in layers for load in _indivisible_loads(block))
+        staging_bytes = max(sum(weight_buffer(tensor).aligned_bytes for tensor in load) for load in loads)
+        yield from (Buffer(name, "scratch", "uint8", (staging_bytes,)) for name in STAGING)
+        for block in layers:
+            if isinstance(block, Attention):
+                yield Buffer(STAGED_KV, "scratch", "float16", kv_buffer(EMBEDDING, block, limits).shape)
+    if device == limits.expert_cache_device:
+        mixtures = [block for block in layers if isinstance(block, FeedForward) and block.router]
+        for block, slots in zip(mixtures, _slot_counts(mixtures, limits.expert_cache_bytes), strict=True):
+            if slots:
+                helped.append(block)
+                for stack in expert_stacks(block):
+                    yield Buffer(slots_name(stack), "scratch", "uint8", (slots * expert_bytes(stack),))
+    for helped_block in helped:
+        yield from activation_buffers(spec, helped_block, limits)
+    if helped:
+        yield from buffers(spec, helped, limits)
+
+
+def expert_stacks(block: FeedForward) -> tuple[Tensor, ...]:
+    return block.gate.weight, block.up.weight, block.down.weight
+
+
+def expert_bytes(stack: Tensor) -> int:
+    return stack.packed_bytes // stack.experts
+
+
+def slots_name(stack: Tensor) -> str:
+    return f"slots.{stack.name}"
+
+
+def _slot_counts(mixtures: list[FeedForward], cache_bytes: int) -> list[int]:
+    """Share the cache evenly; what is left over gives the first layers one more slot."""
+    sizes = [sum(map(expert_bytes, expert_stacks(block))) for block in mixtures]
+    even, spare_bytes = divmod(cache_bytes, sum(sizes) or 1)
+    counts = []
+    for block, size_bytes in zip(mixtures, sizes, strict=True):
+        spare_bytes -= size_bytes
+        counts.append(min(even + (spare_bytes >= 0), block.gate.weight.experts))
+    return counts
+
+
+def _indivisible_loads(block: Attention | FeedForward) -> list[list[Tensor]]:
+    """Groups of weights such that no operation reads from two. A staging buffer holds the largest."""
+    last = list(tensors_of(block.output if isinstance(block, Attention) else block.down))
+    return [[tensor for tensor in tensors_of(block) if tensor not in last], last]
+
+
+def _temporary_bytes(spec: ModelSpec) -> int:
+    """Room for the slices in which the plain torch kernels work: never less than one tile or one page."""
+    layer = spec.layers[-1]
+    attention, down = layer.attention, layer.feed_forward.down.weight
+    widths = (spec.hidden_size, attention.heads * attention.head_size, down.columns)
+    return max(32 * PAGE_TOKENS * max(widths), min(down.elements, LARGEST_TEMPORARY_BYTES))

@@ -1,0 +1,1 @@
+"""Runs a plan's share on a GPU."""
