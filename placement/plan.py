@@ -46,7 +46,13 @@ class Limits:
     chunk: int = 512  # tokens in one step
     logit_rows: int = 16  # tokens in one pass of the head
     threads: int = 1
-    kv_type: str = "f16"
+    kv_type: str = "f16"  # a key of KV_TYPES
+    # Steps of at least `stream_from` tokens run the CPU's layers on `stream_device`, a weight at a time.
+    stream_from: int | None = None
+    stream_device: str | None = None
+    # Spare VRAM of `expert_cache_device` that holds copies of recently used RAM experts.
+    expert_cache_bytes: int = 0
+    expert_cache_device: str | None = None
 
     @property
     def sequence_pages(self) -> int:
