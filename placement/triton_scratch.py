@@ -1,0 +1,22 @@
+"""The working memory of the Triton kernels."""
+
+from collections.abc import Iterator
+
+from placement.plan import Buffer, Limits
+from placement.spec import Block, FeedForward, ModelSpec
+
+PARTIALS = "triton_partials"  # sums that a second launch adds up in a fixed order
+EXPERT_TILES = "triton_expert_tiles"  # a count of tiles, then the slots of each tile
+SPLIT_FLOATS = 1 << 20  # work is split only as far as its partial sums fit in this
+MAX_TOKEN_TILE = 64
+
+
+def buffers(spec: ModelSpec, blocks: list[Block], limits: Limits) -> Iterator[Buffer]:
+    partial_floats, tile_words = SPLIT_FLOATS, 0
+    for block in blocks:
+        if isinstance(block, FeedForward) and block.router:
+            slots = limits.chunk * block.router.used
+            partial_floats = max(partial_floats, slots * spec.hidden_size)
+            tile_words = max(tile_words, slots + block.gate.weight.experts * MAX_TOKEN_TILE)
+    yield Buffer(PARTIALS, "scratch", "float32", (partial_floats,))
+    yield Buffer(EXPERT_TILES, "scratch", "int32", (1 + tile_words,))
