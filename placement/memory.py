@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from placement import cpu_scratch, gpu_scratch
+from placement.kv_types import KV_TYPES
 from placement.plan import CPU, PAGE_TOKENS, Buffer, DevicePlan, Limits, Plan
 from placement.spec import Attention, Block, FeedForward, Head, ModelSpec, Part, Tensor, tensors_of
 from placement.step_layout import step_layout
@@ -18,10 +19,21 @@ def kv_name(part: Part) -> str:
     return f"kv.{part.layer}"
 
 
+def kv_pages(attention: Attention, limits: Limits) -> int:
+    """A sliding-window layer keeps only each sequence's window and the chunk being added to it."""
+    if attention.window is None:
+        return limits.pages
+    window_pages = -(-(attention.window + limits.chunk) // PAGE_TOKENS)
+    return min(window_pages, limits.sequence_pages) * limits.parallel
+
+
 def kv_buffer(part: Part, attention: Attention, limits: Limits) -> Buffer:
-    """[page][kv head][values, keys]. Values are [token][dimension] and keys [dimension][token]."""
-    shape = (limits.pages, attention.kv_heads, 2, PAGE_TOKENS * attention.head_size)
-    return Buffer(kv_name(part), "kv", "float16", shape)
+    """[page][kv head][values, keys]. In f16, values are [token][dimension] and keys [dimension][token]."""
+    shape = (kv_pages(attention, limits), attention.kv_heads, 2)
+    if limits.kv_type == "f16":
+        return Buffer(kv_name(part), "kv", "float16", (*shape, PAGE_TOKENS * attention.head_size))
+    page_bytes = PAGE_TOKENS * KV_TYPES[limits.kv_type].head_bytes(attention.head_size)
+    return Buffer(kv_name(part), "kv", "uint8", (*shape, page_bytes))
 
 
 def part_buffers(part: Part, block: Block, limits: Limits) -> Iterator[Buffer]:
@@ -55,30 +67,39 @@ def activation_buffers(spec: ModelSpec, block: Block, limits: Limits) -> Iterato
             yield rows("logits", spec.vocabulary, limits.logit_rows)
 
 
-def scratch_buffers(spec: ModelSpec, device: str, blocks: Iterable[Block], limits: Limits) -> list[Buffer]:
-    """Everything on a device besides its parts' own weights and KV."""
+def scratch_buffers(
+    spec: ModelSpec, device: str, blocks: Iterable[Block], limits: Limits, cpu_blocks: Iterable[Block] = ()
+) -> list[Buffer]:
+    """Everything on a device besides its parts' own weights and KV. An idle GPU needs nothing."""
     blocks = list(blocks)
-    wanted = [
+    if device == CPU:
+        # What crosses between devices passes through the CPU's buffer of the same name, logits included.
+        wanted = [*activation_buffers(spec, spec.head, limits), *cpu_scratch.buffers(spec, blocks, limits)]
+    else:
+        wanted = list(gpu_scratch.offload_buffers(spec, device, cpu_blocks, limits))
+        if not wanted and not blocks:
+            return []
+        if blocks:
+            wanted += gpu_scratch.buffers(spec, blocks, limits)
+    wanted += [
         Buffer("step", "scratch", "int32", (step_layout(spec, limits).words,)),
         Buffer("hidden", "scratch", "float32", (limits.chunk, spec.hidden_size)),
         Buffer("outputs", "scratch", "float32", (limits.chunk, spec.hidden_size)),
     ]
-    # What crosses between devices passes through the CPU's buffer of the same name, logits included.
-    for block in [*blocks, spec.head] if device == CPU else blocks:
+    for block in blocks:
         wanted += activation_buffers(spec, block, limits)
-    wanted += (cpu_scratch if device == CPU else gpu_scratch).buffers(spec, blocks, limits)
     return list({buffer.name: buffer for buffer in sorted(wanted, key=lambda b: b.size_bytes)}.values())
 
 
 def allocate(
     spec: ModelSpec, limits: Limits, placement: Mapping[Part, str], budgets: Mapping[str, int]
 ) -> Plan:
-    """The plan for a given placement. A GPU that holds no part is left out."""
+    """The plan for a given placement. A GPU that neither holds a part nor helps the CPU is left out."""
+    cpu_blocks = [block for part, block in spec.parts.items() if placement[part] == CPU]
     devices = []
     for device, budget_bytes in budgets.items():
         parts = {part: block for part, block in spec.parts.items() if placement[part] == device}
-        if parts or device == CPU:
+        if scratch := scratch_buffers(spec, device, parts.values(), limits, cpu_blocks):
             own = (buffer for part, block in parts.items() for buffer in part_buffers(part, block, limits))
-            buffers = (*dict.fromkeys(own), *scratch_buffers(spec, device, parts.values(), limits))
-            devices.append(DevicePlan(device, budget_bytes, buffers))
+            devices.append(DevicePlan(device, budget_bytes, (*dict.fromkeys(own), *scratch)))
     return Plan(spec, limits, placement, tuple(devices))

@@ -1,11 +1,16 @@
 """The plan: where each part runs, and every buffer on every device."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from math import prod
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from placement.spec import ModelSpec, Part
+from placement.workload import Prediction
+from probes.hardware import Hardware
+
+if TYPE_CHECKING:
+    from placement.request import Request
 
 CPU = "cpu"
 PAGE_TOKENS = 32
@@ -76,6 +81,24 @@ class DevicePlan:
     def total_bytes(self) -> int:
         return sum(buffer.aligned_bytes for buffer in self.buffers)
 
+    @property
+    def shortfall_bytes(self) -> int:
+        return max(self.total_bytes - self.budget_bytes, 0)
+
+    def to_json(self) -> dict[str, Any]:
+        """The five sizes after `total_bytes` add up to it."""
+        return {
+            "name": self.name,
+            "budget_bytes": self.budget_bytes,
+            "total_bytes": self.total_bytes,
+            "weights_bytes": self.bytes_of("weights"),
+            "kv_bytes": self.bytes_of("kv"),
+            "state_bytes": self.bytes_of("state"),
+            "scratch_bytes": self.bytes_of("scratch", "temporary"),
+            "overhead_bytes": self.bytes_of("overhead"),
+            "shortfall_bytes": self.shortfall_bytes,
+        }
+
     def arena(self) -> tuple[dict[Buffer, int], int]:
         """The offset of each allocated buffer in one block of memory, and that block's size."""
         offsets, end = {}, 0
@@ -86,12 +109,24 @@ class DevicePlan:
         return offsets, end
 
 
+class Reason(NamedTuple):
+    """Why the planner made one of its choices."""
+
+    topic: str
+    text: str
+
+
 @dataclass(frozen=True)
 class Plan:
     spec: ModelSpec
     limits: Limits
     placement: Mapping[Part, str]  # a device name for each of spec.parts
     devices: tuple[DevicePlan, ...]  # the CPU is always among them
+    # The planner fills these. A plan that was made for a given placement lacks them.
+    hardware: Hardware | None = None
+    request: "Request | None" = None
+    predicted: Prediction | None = None
+    reasons: tuple[Reason, ...] = ()
 
     @property
     def context(self) -> int:
@@ -100,3 +135,18 @@ class Plan:
     @property
     def fits(self) -> bool:
         return all(device.total_bytes <= device.budget_bytes for device in self.devices)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "model": self.spec.name,
+            "hardware": self.hardware and self.hardware.name,
+            "fits": self.fits,
+            **asdict(self.limits),
+            "devices": [device.to_json() for device in self.devices],
+            "placement": [
+                {"layer": part.layer, "part": part.kind, "device": self.placement[part]}
+                for part in self.spec.parts
+            ],
+            "predicted": self.predicted and self.predicted.to_json(),
+            "reasons": [reason._asdict() for reason in self.reasons],
+        }

@@ -1,0 +1,104 @@
+"""(ModelSpec, Hardware, Request) -> Plan."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from placement import splits
+from placement.cost import CostModel
+from placement.memory import allocate
+from placement.plan import CPU, PAGE_TOKENS, Limits, Plan
+from placement.rates import Rates, estimate_cpu_rates
+from placement.reasons import explain
+from placement.request import Request
+from placement.search import search
+from placement.spec import ModelSpec, Part
+from placement.workload import Workload
+from probes.errors import UsageError
+from probes.hardware import Hardware
+
+DEFAULT_CONTEXTS = (8192, 4096, 2048)  # the first that fits
+CHUNKS = (512, 256, 128, 32)  # past 512 the CPU's activations leave its caches
+STREAMED_CHUNKS = (4096, 2048, 1024, 512, 256)
+THREAD_TOLERANCE = 1.02  # a core that gains less than this is left to other programs
+
+
+def best_plan(spec: ModelSpec, hardware: Hardware, request: Request, measured: Rates | None = None) -> Plan:
+    """The fastest plan that fits, or failing that the one that comes closest.
+
+    `measured` holds rates of the CPU's kernels at `choose_threads(...)` threads; others are estimated.
+    """
+    if request.gpu_layers and not hardware.gpus:
+        raise UsageError(f"--gpu-layers {request.gpu_layers} needs a GPU and none was found; leave it out")
+    threads = choose_threads(spec, hardware, request)
+    rates = estimate_cpu_rates(hardware.cpu, threads)
+    costs = CostModel(spec, hardware, rates.overridden_by(measured) if measured else rates)
+    budgets = request.budgets(hardware)
+    defaults = dict.fromkeys(min(context, spec.trained_context) for context in DEFAULT_CONTEXTS)
+    for context in [request.context] if request.context else defaults:
+        limits = Limits(context, request.parallel, threads=threads, kv_type=request.kv_type)
+        workload = request.workload or Workload.typical(context)
+        settings = list(candidate_settings(costs, limits, workload, request.gpu_layers))
+        if choice := search(costs, budgets, settings, workload, request.gpu_layers):
+            plan = allocate(spec, choice.limits, choice.placement, budgets)
+        else:
+            leanest = min(settings, key=lambda setting: setting.chunk)
+            plan = allocate(spec, leanest, _overfull_split(spec, request.gpu_layers or 0, budgets), budgets)
+        if plan.fits:
+            break
+    predicted = costs.predict(plan.limits, plan.placement, workload)
+    plan = replace(plan, hardware=hardware, request=request, predicted=predicted)
+    return replace(plan, reasons=tuple(explain(plan, hardware, request, costs, workload)))
+
+
+def choose_threads(spec: ModelSpec, hardware: Hardware, request: Request) -> int:
+    """The fewest threads that run the model on the CPU about as fast as any number does."""
+    if request.threads:
+        return request.threads
+    cpu, context = hardware.cpu, min(DEFAULT_CONTEXTS[0], spec.trained_context)
+    limits, workload = Limits(context), Workload.typical(context)
+    costs, steps = CostModel(spec, hardware, estimate_cpu_rates(cpu, 1)), workload.steps(limits.chunk)
+    seconds = {}
+    for threads in sorted({min(threads, cpu.cores) for threads, _ in cpu.read_gbps} | {cpu.cores}):
+        costs.rates[CPU] = estimate_cpu_rates(cpu, threads)
+        seconds[threads] = costs.part_seconds(CPU, limits, steps).sum()
+    return next(
+        threads for threads in seconds if seconds[threads] <= THREAD_TOLERANCE * min(seconds.values())
+    )
+
+
+def candidate_settings(
+    costs: CostModel, limits: Limits, workload: Workload, gpu_layers: int | None = None
+) -> Iterator[Limits]:
+    """Each combination of chunk size, streaming and expert cache that is worth a search."""
+
+    def chunks(sizes: tuple[int, ...], most_tokens: int) -> Iterator[Limits]:
+        # A step must hold a token of every sequence, and need not hold more than all their contexts.
+        most_tokens = min(most_tokens, limits.pages * PAGE_TOKENS)
+        fitted = dict.fromkeys(max(min(size, most_tokens), limits.parallel) for size in sizes)
+        return (replace(limits, chunk=size) for size in fitted)
+
+    plain = list(chunks(CHUNKS, max(CHUNKS)))
+    yield from plain
+    for gpu in costs.gpus if gpu_layers != 0 else ():
+        streamed = [
+            replace(setting, stream_from=tokens, stream_device=gpu)
+            for setting in chunks(STREAMED_CHUNKS, max(workload.prompt_tokens, max(CHUNKS)))
+            if (tokens := costs.crossover_tokens(gpu, setting, workload.depth))
+        ]
+        yield from streamed
+        if costs.expert_bytes.any() and gpu_layers is None:
+            yield from (replace(setting, expert_cache_device=gpu) for setting in (*plain, *streamed))
+
+
+def _overfull_split(spec: ModelSpec, gpu_layers: int, budgets: Mapping[str, int]) -> dict[Part, str]:
+    """Layers that the cards cannot hold, dealt out by their budgets so that each shortfall can be shown."""
+    parts, placement = list(spec.parts), dict.fromkeys(spec.parts, CPU)
+    (lane,) = splits.last_layers(spec, gpu_layers)
+    gpus = {name: budget_bytes + 1 for name, budget_bytes in budgets.items() if name != CPU}
+    first = budget_so_far = 0
+    for name, budget_bytes in gpus.items():
+        budget_so_far += budget_bytes
+        last = round(len(lane) * budget_so_far / sum(gpus.values()))
+        placement |= {parts[index]: name for bundle in lane[first:last] for index in bundle}
+        first = last
+    return placement

@@ -1,0 +1,66 @@
+"""How fast a device's kernels run: measured by the runtime where it can, otherwise estimated from probes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from placement.weight_types import WEIGHT_TYPES
+from probes.hardware import Cpu, Gpu
+
+ATTENTION = "attention"
+
+
+class Roofline(NamedTuple):
+    """A kernel's time is a norm of its reading time and its arithmetic time.
+
+    `overlap` is the norm's exponent: at 1 the two add up, and a large one leaves only the longer.
+    """
+
+    read_gbps: float
+    gflops: float
+    overlap: float = 3.0
+
+    def seconds(self, read_bytes: float, flops: float) -> float:
+        reading, arithmetic = read_bytes / self.read_gbps, flops / self.gflops
+        return (reading**self.overlap + arithmetic**self.overlap) ** (1 / self.overlap) / 1e9
+
+
+@dataclass(frozen=True)
+class Rates:
+    kernels: Mapping[str, Roofline]  # products by weight type, and ATTENTION
+    value_ns: float  # for each activation that an operation reads or writes
+    operation_us: float  # the fixed cost of each operation
+    measured: frozenset[str] = field(default=frozenset())  # which of `kernels`
+
+    def overridden_by(self, measured: "Rates") -> "Rates":
+        return replace(measured, kernels={**self.kernels, **measured.kernels})
+
+
+# Quantized products multiply in int8. This is their arithmetic relative to the core's float32 rate.
+INT8_SPEEDUP = {"avx512_vnni": 2.5, "avx_vnni": 2.5, "neon_dot": 2.5, "avx2": 1.7}
+PORTABLE_SPEEDUP = 0.3
+
+
+def read_gbps(cpu: Cpu, threads: int) -> float:
+    counts, bandwidths = zip((0, 0.0), *cpu.read_gbps, strict=True)
+    return float(np.interp(min(threads, cpu.cores), counts, bandwidths))
+
+
+def estimate_cpu_rates(cpu: Cpu, threads: int) -> Rates:
+    cores = min(threads, cpu.cores)
+    bandwidth_gbps, gflops = 0.85 * read_gbps(cpu, threads), cores * cpu.core_gflops
+    int8_speedup = max((INT8_SPEEDUP.get(name, 0) for name in cpu.instruction_sets), default=0)
+    quantized = Roofline(bandwidth_gbps, gflops * (int8_speedup or PORTABLE_SPEEDUP))
+    floating = Roofline(bandwidth_gbps, 0.7 * gflops)
+    kernels = {name: quantized if kind.quantized else floating for name, kind in WEIGHT_TYPES.items()}
+    kernels[ATTENTION] = Roofline(0.8 * bandwidth_gbps, 0.6 * gflops)
+    return Rates(kernels, value_ns=0.5 / cores, operation_us=3.0)
+
+
+def estimate_gpu_rates(gpu: Gpu) -> Rates:
+    products = Roofline(0.9 * gpu.read_gbps, 0.5 * gpu.half_gflops, overlap=1)  # decodes, then multiplies
+    kernels = dict.fromkeys(WEIGHT_TYPES, products)
+    kernels[ATTENTION] = Roofline(0.7 * gpu.read_gbps, 0.3 * gpu.half_gflops)
+    return Rates(kernels, value_ns=4 / gpu.read_gbps, operation_us=5.0)
