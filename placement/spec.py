@@ -150,6 +150,7 @@ class ModelSpec:
     head: Head
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # of what attention and feed-forward add to the hidden state
+    norm_offset: float = 0.0  # added to the stored weights of every norm
 
     @property
     def hidden_size(self) -> int:

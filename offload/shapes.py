@@ -1,0 +1,53 @@
+"""The shapes of popular models in configs/models, for planning before a download."""
+
+import re
+import tomllib
+from pathlib import Path
+
+from placement.spec import ModelSpec
+from runtime.families import family_of_config
+from runtime.families.builder import spec_without_weights
+from runtime.families.settings import Settings
+from runtime.files.quantization_mixes import as_mix
+
+_FOLDER = Path(__file__).parent.parent / "configs" / "models"
+# A shape's [settings] table holds whatever else differs from the family's defaults, under config.json's names.
+_CONFIG_KEYS = {
+    "model_type": "family",
+    "num_hidden_layers": "layers",
+    "hidden_size": "hidden_size",
+    "intermediate_size": "feed_forward_size",
+    "moe_intermediate_size": "feed_forward_size",
+    "num_attention_heads": "heads",
+    "num_key_value_heads": "kv_heads",
+    "head_dim": "head_size",
+    "vocab_size": "vocabulary",
+    "max_position_embeddings": "context",
+    "num_local_experts": "experts",
+    "num_experts_per_tok": "experts_used",
+    "sliding_window": "window",
+}
+
+
+def shape_names() -> list[str]:
+    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
+
+
+def find_shape(text: str) -> str | None:
+    """The shape meant, whatever the letter case and separators: gemma3:27B is gemma-3-27b."""
+    return {_bare(name): name for name in shape_names()}.get(_bare(text))
+
+
+def shape_spec(name: str, quant: str | None) -> ModelSpec:
+    """Without `quant`, in the form that people download."""
+    shape = tomllib.loads((_FOLDER / f"{name}.toml").read_text(encoding="utf-8"))
+    figures = {key: shape[own] for key, own in _CONFIG_KEYS.items() if own in shape}
+    config = Settings(name, figures | shape.get("settings", {}))
+    family = family_of_config(config)
+    # Routers, which no mix changes, are float32 in a GGUF file.
+    spec = spec_without_weights(name, family.architecture, family.from_config(config), "F32")
+    return as_mix(spec, shape["quant"] if quant is None else quant)
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[-_:\s]", "", name.lower())

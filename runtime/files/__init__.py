@@ -1,0 +1,39 @@
+"""From a GGUF file or a Hugging Face folder to a Checkpoint. Only headers are read."""
+
+from pathlib import Path
+
+from probes.errors import ModelError
+from runtime.checkpoint import Checkpoint
+from runtime.files.formats import CONFIG_NAME, read_checkpoint
+from runtime.files.gguf_header import shard_names
+from runtime.files.model_file import LocalFile
+from runtime.files.quantization import quantized_on_load
+
+
+def open_checkpoint(path: Path, quant: str | None = None) -> Checkpoint:
+    """With `quant`, the spec has the types to load into, and the extents keep those of the file."""
+    checkpoint = read_checkpoint(entry_file(path))
+    if quant is None:
+        return checkpoint
+    return Checkpoint(quantized_on_load(checkpoint.spec, quant), checkpoint.extents)
+
+
+def entry_file(path: Path) -> LocalFile:
+    """The file from which a model is read: a GGUF file, or the config.json of a folder."""
+    if not path.exists():
+        raise ModelError(f"no such file or folder: {path}")
+    if path.is_file() and path.suffix.lower() != ".safetensors":
+        return LocalFile(path)
+    if not (path.is_file() or path.is_dir()):
+        raise ModelError(f"{path} is not a regular file or a folder")
+    folder = path if path.is_dir() else path.parent
+    config = LocalFile(folder / CONFIG_NAME)
+    names = config.neighbours()
+    models = sorted({shard_names(name)[0] for name in names if name.lower().endswith(".gguf")})
+    if config.path.is_file() and (not models or any(name.endswith(".safetensors") for name in names)):
+        return config
+    if not models:
+        raise ModelError(f"{folder} is not a model folder: it has neither a {CONFIG_NAME} nor a GGUF file")
+    if len(models) > 1:
+        raise ModelError(f"{folder} holds {len(models)} GGUF models; name one, such as {folder / models[0]}")
+    return LocalFile(next(folder / name for name in names if shard_names(name)[0] == models[0]))
