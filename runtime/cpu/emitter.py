@@ -15,7 +15,11 @@ CACHE_LINE = 64
 
 def suffix(kind: Any) -> str:
     """How an overloaded intrinsic's name spells a type."""
-    return f"v{kind.count}{kind.element.intrinsic_name}" if isinstance(kind, ir.VectorType) else kind.intrinsic_name
+    return (
+        f"v{kind.count}{kind.element.intrinsic_name}"
+        if isinstance(kind, ir.VectorType)
+        else kind.intrinsic_name
+    )
 
 
 def constant(kind: Any, number: float) -> Any:
@@ -87,7 +91,9 @@ class Value:
     def call(self, name: str, result: Any, *others: "Value") -> "Value":
         arguments = [value.ir for value in (self, *others)]
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
-        return self.wrap(self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), arguments))
+        return self.wrap(
+            self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), arguments)
+        )
 
     def apply(self, intrinsic: str, *others: "Operand") -> "Value":
         """A generic LLVM intrinsic whose operands and result all have this value's type."""

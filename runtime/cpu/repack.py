@@ -16,7 +16,9 @@ PROGRAM = Record("steps count assembly tile_block_bytes")
 _program = PROGRAM.at
 
 
-def repack_tiles(source: int, rows: int, blocks: int, block_bytes: int, out: int, program: int, registers: int) -> int:
+def repack_tiles(
+    source: int, rows: int, blocks: int, block_bytes: int, out: int, program: int, registers: int
+) -> int:
     words, lanes = (block_bytes + 3) // 4, uint32s(registers)
     for first_row in range(0, rows, TILE_ROWS):
         for block in range(blocks):
@@ -36,7 +38,12 @@ def _run(address: int, registers: int, out: int) -> None:
     assembly = uint32s(registers + program.assembly * WORD_BYTES)
     for index in range(program.count):
         step = int64s(program.steps + 32 * index)
-        action, register, operand, value = step[0], uint32s(registers + step[1] * WORD_BYTES), step[2], step[3]
+        action, register, operand, value = (
+            step[0],
+            uint32s(registers + step[1] * WORD_BYTES),
+            step[2],
+            step[3],
+        )
         if action == MOVE:
             left, right, mask = np.uint32(operand), np.uint32(-operand & 31), np.uint32(value)
             for lane in range(TILE_ROWS):

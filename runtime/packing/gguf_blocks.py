@@ -26,7 +26,10 @@ def negated(number: Bits) -> Bits:
 def plane(byte: int, width: int, run: int, count: int) -> list[Bits]:
     """Fields of `width` bits. `run` bytes hold the first `run` fields lowest, the next above them, and so on."""
     per_byte = 8 // width
-    return [bits(byte + i // (run * per_byte) * run + i % run, width, i // run % per_byte * width) for i in range(count)]
+    return [
+        bits(byte + i // (run * per_byte) * run + i % run, width, i // run % per_byte * width)
+        for i in range(count)
+    ]
 
 
 def dense(byte: int, width: int, count: int, skip: int = 0) -> list[Bits]:
@@ -162,7 +165,9 @@ def _iq2_xxs(block: Block) -> None:
 
 def _iq2_xs(block: Block) -> None:
     words = dense(2, 16, 32)
-    block.codes = joined(block.grid(2, [word[:9] for word in words]), block.parity_signs([word[9] for word in words]))
+    block.codes = joined(
+        block.grid(2, [word[:9] for word in words]), block.parity_signs([word[9] for word in words])
+    )
     block.scales = dense(66, 4, 16)
 
 

@@ -66,7 +66,11 @@ def _packed_items(block: Block) -> list[tuple[Bits, int]]:
         for width in block.kind.planes:
             quads = 8 // width
             for word in range(width):
-                weights = [slab + 4 * (word * quads + quad) + byte for byte in range(4) for quad in range(quads)]
-                items.append(([bit for weight in weights for bit in block.codes[weight][low : low + width]], 4))
+                weights = [
+                    slab + 4 * (word * quads + quad) + byte for byte in range(4) for quad in range(quads)
+                ]
+                items.append(
+                    ([bit for weight in weights for bit in block.codes[weight][low : low + width]], 4)
+                )
             low += width
     return items

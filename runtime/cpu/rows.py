@@ -1,0 +1,91 @@
+"""Kernels whose unit of work is one row of activations. Their arguments are as `team` describes."""
+
+import numpy as np
+
+from placement.cpu_scratch import SLAB_RECORD_BYTES
+from placement.weight_types import SLAB
+from runtime.cpu import slabs
+from runtime.cpu.addresses import Record, float32s, int32s
+from runtime.cpu.compiler import inline, routine
+from runtime.cpu.slabs import Slab
+from runtime.cpu.team import PREPARE
+
+# Where rows go for their readers: plain, and the forms that products read. Zero where nobody reads a form.
+OPERAND = Record("columns plain floats float_stride codes code_stride")
+operand_at = OPERAND.at
+
+
+@routine
+def publish(address: int, row: int, column: int, values: Slab) -> None:
+    """Write one slab of a row in every form that is wanted."""
+    operand = operand_at(address)
+    if operand.plain:
+        slabs.store_first(
+            operand.plain + 4 * (row * operand.columns + column), values, operand.columns - column
+        )
+    if operand.floats:
+        slabs.store(operand.floats + row * operand.float_stride + 4 * column, values)
+    if operand.codes:
+        slabs.store_quantized(
+            operand.codes + row * operand.code_stride + column // SLAB * SLAB_RECORD_BYTES, values
+        )
+
+
+@inline
+def inverse_rms(row: int, columns: int, epsilon: float) -> np.float32:
+    squares = slabs.filled(0)
+    for column in range(0, columns, SLAB):
+        values = slabs.load_first(row + 4 * column, columns - column)
+        squares = squares + values * values
+    return np.float32(1) / np.sqrt(slabs.total(squares) / np.float32(columns) + epsilon)
+
+
+# Without a weight, rows are passed on as they are. With `indices`, row i comes from row indices[i].
+COPY = Record("count rows_per_count x indices weight out", floats="epsilon")
+_copy = COPY.at
+
+
+def copy_rows(record: int, first: int, last: int, _scratch: int) -> int:
+    copy = _copy(record)
+    if first == PREPARE:
+        return int32s(copy.count)[0] * copy.rows_per_count
+    columns = operand_at(copy.out).columns
+    for row in range(first, last):
+        source = copy.x + 4 * columns * (int32s(copy.indices)[row] if copy.indices else row)
+        scale = inverse_rms(source, columns, copy.epsilon) if copy.weight else np.float32(1)
+        for column in range(0, columns, SLAB):
+            values = slabs.load_first(source + 4 * column, columns - column)
+            if copy.weight:
+                values = values * scale * slabs.load_first(copy.weight + 4 * column, columns - column)
+            publish(copy.out, row, column, values)
+    return 0
+
+
+ROUTE = Record("count scores experts used normalized ids weights")
+_route = ROUTE.at
+
+
+def route_rows(record: int, first: int, last: int, _scratch: int) -> int:
+    route = _route(record)
+    if first == PREPARE:
+        return int32s(route.count)[0]
+    for row in range(first, last):
+        scores = float32s(route.scores + 4 * row * route.experts)
+        ids, weights = (
+            int32s(route.ids + 4 * row * route.used),
+            float32s(route.weights + 4 * row * route.used),
+        )
+        for expert in range(route.experts):  # insertion into the best so far
+            rank = min(expert, route.used)
+            while rank and scores[expert] > scores[ids[rank - 1]]:
+                if rank < route.used:
+                    ids[rank] = ids[rank - 1]
+                rank -= 1
+            if rank < route.used:
+                ids[rank] = expert
+        best, mass = scores[ids[0]], np.float32(0)
+        for index in range(route.used if route.normalized else route.experts):
+            mass += np.exp(scores[ids[index] if route.normalized else index] - best)
+        for rank in range(route.used):
+            weights[rank] = np.exp(scores[ids[rank]] - best) / mass
+    return 0
