@@ -5,6 +5,8 @@ Fields with a default describe and diagnose; there, zero or empty means unknown.
 
 from dataclasses import dataclass
 
+from probes.units import format_bytes
+
 
 @dataclass(frozen=True)
 class Cpu:
@@ -35,7 +37,7 @@ class Cpu:
 
 @dataclass(frozen=True)
 class Holder:
-    """Another process that has memory on a card."""
+    """A process that has memory on a card."""
 
     pid: int
     name: str  # empty where it cannot be seen, as from inside a container
@@ -47,7 +49,7 @@ class Gpu:
     device: str  # torch's name for it, such as "cuda:0"
     name: str
     total_bytes: int
-    free_bytes: int  # BEFORE this process has a context on the card: a plan must count `context_bytes`
+    free_bytes: int  # before the probing process makes a context, so a plan must count `context_bytes`
     read_gbps: float
     half_gflops: float  # float16 matrix throughput
     upload_gbps: float  # from pinned RAM
@@ -80,6 +82,16 @@ class Hardware:
     disk_read_gbps: float = 0.0  # measured by a full probe only
     sources: tuple[str, ...] = ()  # of an estimate's figures
     unused_gpus: tuple[str, ...] = ()  # for each card that is present but not in `gpus`, the reason
+
+
+def describe_holders(holders: tuple[Holder, ...]) -> str:
+    """For a message: `ollama (pid 812, 9.1 GiB), Xorg (pid 77, 240 MiB)`."""
+    named = [
+        f"{holder.name or 'a process'} (pid {holder.pid}"
+        + (f", {format_bytes(holder.used_bytes)})" if holder.used_bytes else ")")
+        for holder in holders[:3]
+    ]
+    return ", ".join(named) + (f" and {len(holders) - 3} more" if len(holders) > 3 else "")
 
 
 def ram_peak_gbps(channels: int, mts: int) -> float:

@@ -1,14 +1,18 @@
 """This machine as `Hardware`: speeds are measured once and remembered, free memory is read every time."""
 
 import logging
+import math
+import time
 from typing import Any
 
 from probes import cgroups, cpu, ram
-from probes.cache import read_cached, write_cached
+from probes.cache import cache_folder, read_cached, write_cached
 from probes.cpu import usable_cores
+from probes.disk import measure_disk_gbps
+from probes.gpus import probe_gpus
 from probes.hardware import Cpu, Hardware
 
-__all__ = ["probe", "usable_cores"]
+__all__ = ["describe", "probe", "usable_cores"]
 
 log = logging.getLogger("offload")
 
@@ -16,9 +20,24 @@ _METHOD = 1  # raised when a change to the measurements makes remembered figures
 
 
 def probe(refresh: bool = False) -> Hardware:
-    """Describe this machine. `refresh` measures again whatever is remembered."""
+    """Describe this machine, and warn of any card that goes unused. `refresh` measures everything again."""
+    hardware = describe(refresh)
+    for reason in hardware.unused_gpus:
+        log.warning("%s", reason)
+    return hardware
+
+
+def describe(refresh: bool) -> Hardware:
+    """As `probe`, for a caller that shows `unused_gpus` itself."""
     processor = _probe_cpu(refresh)
-    return Hardware(name=processor.name, cpu=processor)
+    gpus, unused_gpus = probe_gpus(refresh, processor.ram_available_bytes)
+    return Hardware(
+        name=" + ".join([*(gpu.name for gpu in gpus), processor.name]),
+        cpu=processor,
+        gpus=tuple(gpus),
+        disk_read_gbps=measure_disk_gbps(cache_folder()) if refresh else 0.0,
+        unused_gpus=tuple(unused_gpus),
+    )
 
 
 def _probe_cpu(refresh: bool) -> Cpu:
@@ -26,8 +45,9 @@ def _probe_cpu(refresh: bool) -> Cpu:
     modules = ram.read_modules()
     key = [_METHOD, name, cores, sets, modules.channels, modules.mts]
     speeds = None if refresh else read_cached("cpu", key)
-    if speeds is None:
-        speeds = _measure_cpu(cores, key)
+    if speeds is None or time.time() > speeds.get("expires_at", math.inf):
+        speeds = _measure_cpu(cores)
+        write_cached("cpu", key, speeds)
     memory = ram.read_ram()
     return Cpu(
         name=name,
@@ -48,14 +68,17 @@ def _probe_cpu(refresh: bool) -> Cpu:
     )
 
 
-def _measure_cpu(cores: int, key: object) -> dict[str, Any]:
+def _measure_cpu(cores: int) -> dict[str, Any]:
     log.info("Measuring the CPU and RAM; the result is remembered.")
     from probes import cpu_speed
 
     meter = cpu_speed.ReadMeter()
-    speeds = {
-        "read_gbps": [(count, round(meter.read_gbps(count), 2)) for count in cpu_speed.thread_counts(cores)],
+    speeds: dict[str, Any] = {
+        "read_gbps": meter.read_curve(cores),
         "core_gflops": round(cpu_speed.measure_core_gflops(), 1),
     }
-    write_cached("cpu", key, speeds)
+    if meter.is_short or meter.was_disturbed:
+        cause = "Little RAM was free" if meter.is_short else "Other programs were busy"
+        log.info("%s, so these speeds may be off; they will be measured again after an hour.", cause)
+        speeds["expires_at"] = time.time() + 3600
     return speeds

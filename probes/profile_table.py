@@ -1,4 +1,4 @@
-"""One table of a profile that may have been typed by hand: every key is read, checked, or named as unknown."""
+"""One table of a profile, perhaps typed by hand: every key is read, checked, or named as unknown."""
 
 import difflib
 import re

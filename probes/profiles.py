@@ -61,6 +61,7 @@ def save_profile(hardware: Hardware, path: str | Path) -> None:
     """Write a profile to share. It leaves out which processes were running."""
     import tomlkit
 
+    check_destination(path)
     cpu = hardware.cpu
     document = {
         "format": FORMAT,
@@ -88,6 +89,20 @@ def save_profile(hardware: Hardware, path: str | Path) -> None:
     Path(path).expanduser().write_text(tomlkit.dumps(document), encoding="utf-8")
 
 
+def check_destination(path: str | Path) -> None:
+    """Refuse a missing folder, and any existing file but a profile: `--save model.gguf` must not erase it."""
+    path = Path(path).expanduser()
+    if not path.parent.is_dir():
+        raise UsageError(f"cannot save to {path}: there is no folder {path.parent}")
+    if path.is_dir():
+        raise UsageError(f"cannot save to {path}: it is a folder; name a file, such as machine.toml")
+    if path.is_file() and path.stat().st_size:
+        try:
+            load_profile(path)
+        except UsageError:
+            raise UsageError(f"{path} exists and is not a hardware profile; choose another name") from None
+
+
 def _find(name_or_path: str | Path) -> Path:
     names = {re.sub(r"[\s_-]", "", name): name for name in profile_names()}
     typed = re.sub(r"[\s_-]", "", str(name_or_path).lower())
@@ -110,12 +125,13 @@ def _read_hardware(document: dict[str, Any], file_name: str) -> Hardware:
         raise UsageError(f"has format {version}, and this release reads up to {FORMAT}; upgrade offload")
     top = Table("", document, _KEYS[""].split())
     top.count("format", 1, FORMAT, 1)
+    estimated = top.flag("estimated", True)
     cards = top.get("gpu", [])
     cards = cards if isinstance(cards, list) else [cards]
     if len(cards) > _MOST_GPUS:
         raise UsageError(f"has {len(cards)} GPUs, and the limit is {_MOST_GPUS}")
     gpus = tuple(
-        _read_gpu(Table(f"[[gpu]] {index + 1}", card, _KEYS["gpu"].split()), index)
+        _read_gpu(Table(f"[[gpu]] {index + 1}", card, _KEYS["gpu"].split()), index, estimated)
         for index, card in enumerate(cards)
     )
     if len({gpu.device for gpu in gpus}) < len(gpus):
@@ -125,7 +141,7 @@ def _read_hardware(document: dict[str, Any], file_name: str) -> Hardware:
         name=top.text("name", file_name),
         cpu=_read_cpu(cpu, ram),
         gpus=gpus,
-        estimated=top.flag("estimated", True),
+        estimated=estimated,
         disk_read_gbps=top.number("disk_read_gbps", 0.001, 500, 0),
         sources=top.texts("sources", ()),
     )
@@ -138,7 +154,7 @@ def _read_cpu(cpu: Table, ram: Table) -> Cpu:
         raise cpu.wrong("instruction_sets", f"among {', '.join(INSTRUCTION_SETS)}")
     total_bytes = ram.size("total", *_MEMORY_BYTES)
     usual_bytes = estimates.left_free_bytes(total_bytes, estimates.RAM_IN_USE_BYTES)
-    channels, mts = ram.count("channels", 1, 64, 0), ram.count("mts", 400, 20_000, 0)
+    channels, mts = ram.count("channels", 1, 64, 0), ram.count("mts", 100, 20_000, 0)
     return Cpu(
         name=cpu.text("name", "CPU"),
         cores=cores,
@@ -154,7 +170,7 @@ def _read_cpu(cpu: Table, ram: Table) -> Cpu:
         ram_installed_bytes=ram.size("installed", total_bytes, _MEMORY_BYTES[1], 0),
         ram_channels=channels,
         ram_mts=mts,
-        ram_rated_mts=ram.count("rated_mts", 400, 20_000, 0),
+        ram_rated_mts=ram.count("rated_mts", 100, 20_000, 0),
     )
 
 
@@ -171,7 +187,7 @@ def _read_curve(ram: Table, cores: int, peak_gbps: float) -> tuple[tuple[int, fl
     return tuple(sorted((int(threads), curve.number(threads, *_RAM_GBPS)) for threads in given))
 
 
-def _read_gpu(gpu: Table, index: int) -> Gpu:
+def _read_gpu(gpu: Table, index: int, estimated: bool) -> Gpu:
     total_bytes = gpu.size("total", *_MEMORY_BYTES)
     usual_bytes = estimates.left_free_bytes(total_bytes, estimates.VRAM_IN_USE_BYTES)
     if "read_gbps" not in gpu and "peak_read_gbps" not in gpu:
@@ -181,6 +197,7 @@ def _read_gpu(gpu: Table, index: int) -> Gpu:
     link, card_link = gpu.link("pcie", (0, 0)), gpu.link("card_pcie", (0, 0))
     link_gbps = pcie_peak_gbps(*gpu.link("pcie", estimates.PCIE_LINK))
     upload_gbps = gpu.number("upload_gbps", *_LINK_GBPS, round(estimates.PCIE_EFFICIENCY * link_gbps, 2))
+    least_gflops = 200 if estimated else 0.01  # less than that, typed by hand, is a data sheet's TFLOPS
     device = gpu.text("device", f"cuda:{index}").lower()
     if not re.fullmatch(r"(cuda|xpu):\d+|mps", device):
         raise gpu.wrong("device", "a torch device such as cuda:0, xpu:0 or mps")
@@ -190,7 +207,7 @@ def _read_gpu(gpu: Table, index: int) -> Gpu:
         total_bytes=total_bytes,
         free_bytes=gpu.size("free", 0, total_bytes, usual_bytes),
         read_gbps=read_gbps,
-        half_gflops=gpu.number("half_gflops", 200, 10**7, estimates.HALF_FLOPS_PER_BYTE * read_gbps),
+        half_gflops=gpu.number("half_gflops", least_gflops, 10**7, estimates.HALF_FLOPS_PER_BYTE * read_gbps),
         upload_gbps=upload_gbps,
         download_gbps=gpu.number("download_gbps", *_LINK_GBPS, upload_gbps),
         latency_us=gpu.number("latency_us", 0.1, 100_000, estimates.LATENCY_US),

@@ -39,12 +39,12 @@ def read_modules() -> Modules:
     for name, value in read_table("/run/udev/data/+dmi:id", "=").items():
         if match := re.fullmatch(r"E:MEMORY_DEVICE_(\d+)_(\w+)", name):
             slots.setdefault(match[1], {})[match[2]] = value
-    modules = [slot for slot in slots.values() if "SIZE" in slot and "CONFIGURED_SPEED_MTS" in slot]
+    modules = [slot for slot in slots.values() if slot.get("SIZE", "0") != "0"]
     if not modules:
         return Modules()
     return Modules(
         channels=_channels(modules),
-        mts=min(int(module["CONFIGURED_SPEED_MTS"]) for module in modules),
+        mts=min(int(module.get("CONFIGURED_SPEED_MTS", 0)) for module in modules),
         rated_mts=min(int(module.get("SPEED_MTS", 0)) for module in modules),
     )
 
