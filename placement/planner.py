@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from placement import splits
 from placement.cost import CostModel
-from placement.memory import allocate
+from placement.memory import allocate, part_buffers
 from placement.plan import CPU, PAGE_TOKENS, Limits, Plan
 from placement.rates import Rates, estimate_cpu_rates
 from placement.reasons import explain
@@ -32,29 +32,28 @@ def best_plan(spec: ModelSpec, hardware: Hardware, request: Request, measured: R
     threads = choose_threads(spec, hardware, request)
     rates = estimate_cpu_rates(hardware.cpu, threads)
     costs = CostModel(spec, hardware, rates.overridden_by(measured) if measured else rates)
-    budgets = request.budgets(hardware)
-    defaults = dict.fromkeys(min(context, spec.trained_context) for context in DEFAULT_CONTEXTS)
-    for context in [request.context] if request.context else defaults:
-        limits = Limits(context, request.parallel, threads=threads, kv_type=request.kv_type)
-        workload = request.workload or Workload.typical(context)
-        settings = list(candidate_settings(costs, limits, workload, request.gpu_layers))
-        if choice := search(costs, budgets, settings, workload, request.gpu_layers):
-            plan = allocate(spec, choice.limits, choice.placement, budgets)
-        else:
-            leanest = min(settings, key=lambda setting: setting.chunk)
-            plan = allocate(spec, leanest, _overfull_split(spec, request.gpu_layers or 0, budgets), budgets)
-        if plan.fits:
-            break
-    predicted = costs.predict(plan.limits, plan.placement, workload)
-    plan = replace(plan, hardware=hardware, request=request, predicted=predicted)
-    return replace(plan, reasons=tuple(explain(plan, hardware, request, costs, workload)))
+    wanted, *shorter = [request.context] if request.context else _default_contexts(spec)
+    plan = _plan_for(costs, hardware, request, wanted, threads)
+    for context in () if plan.fits else shorter:
+        if might_fit(spec, hardware, request, context):
+            smaller = _plan_for(costs, hardware, request, context, threads)
+            if smaller.fits:
+                return smaller
+    return plan
+
+
+def might_fit(spec: ModelSpec, hardware: Hardware, request: Request, context: int) -> bool:
+    """False if weights and KV alone are more than all budgets together. Far quicker than a plan."""
+    limits = Limits(context, request.parallel, chunk=1, kv_type=request.kv_type)
+    buffers = {buffer for part, block in spec.parts.items() for buffer in part_buffers(part, block, limits)}
+    return sum(buffer.size_bytes for buffer in buffers) <= sum(request.budgets(hardware).values())
 
 
 def choose_threads(spec: ModelSpec, hardware: Hardware, request: Request) -> int:
     """The fewest threads that run the model on the CPU about as fast as any number does."""
     if request.threads:
         return request.threads
-    cpu, context = hardware.cpu, min(DEFAULT_CONTEXTS[0], spec.trained_context)
+    cpu, context = hardware.cpu, _default_contexts(spec)[0]
     limits, workload = Limits(context), Workload.typical(context)
     costs, steps = CostModel(spec, hardware, estimate_cpu_rates(cpu, 1)), workload.steps(limits.chunk)
     seconds = {}
@@ -88,6 +87,25 @@ def candidate_settings(
         yield from streamed
         if costs.expert_bytes.any() and gpu_layers is None:
             yield from (replace(setting, expert_cache_device=gpu) for setting in (*plain, *streamed))
+
+
+def _default_contexts(spec: ModelSpec) -> list[int]:
+    return list(dict.fromkeys(min(context, spec.trained_context) for context in DEFAULT_CONTEXTS))
+
+
+def _plan_for(costs: CostModel, hardware: Hardware, request: Request, context: int, threads: int) -> Plan:
+    spec, budgets = costs.spec, request.budgets(hardware)
+    limits = Limits(context, request.parallel, threads=threads, kv_type=request.kv_type)
+    workload = request.workload or Workload.typical(context)
+    settings = list(candidate_settings(costs, limits, workload, request.gpu_layers))
+    if choice := search(costs, budgets, settings, workload, request.gpu_layers):
+        plan = allocate(spec, choice.limits, choice.placement, budgets)
+    else:
+        leanest = min(settings, key=lambda setting: setting.chunk)
+        plan = allocate(spec, leanest, _overfull_split(spec, request.gpu_layers or 0, budgets), budgets)
+    predicted = costs.predict(plan.limits, plan.placement, workload)
+    plan = replace(plan, hardware=hardware, request=request, predicted=predicted)
+    return replace(plan, reasons=tuple(explain(plan, hardware, request, costs, workload)))
 
 
 def _overfull_split(spec: ModelSpec, gpu_layers: int, budgets: Mapping[str, int]) -> dict[Part, str]:

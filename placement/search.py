@@ -135,8 +135,8 @@ class _Family:
         self.cuts = Cuts(lanes, len(costs.spec.parts))
         self.start, self.end, self.runs = self.cuts.stretches(gpus, least_bytes, most_bytes)
         bits = np.array([KIND_BITS[part.kind] for part in costs.spec.parts])
-        self.kinds = sum(bit * (self.on_gpu(bits == bit) > 0) for bit in (1, 2, 4))
-        self.cpu_kinds = sum(bit * (self.on_cpu(bits == bit) > 0) for bit in (1, 2, 4))
+        self.kinds = np.sum([bit * (self.on_gpu(bits == bit) > 0) for bit in (1, 2, 4)], axis=0)
+        self.cpu_kinds = np.sum([bit * (self.on_cpu(bits == bit) > 0) for bit in (1, 2, 4)], axis=0)
 
     def on_gpu(self, values: NDArray) -> NDArray[np.float64]:
         """The sum of `values` over each stretch."""

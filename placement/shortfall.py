@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from placement.plan import CPU, Plan
-from placement.planner import best_plan
+from placement.planner import best_plan, might_fit
 from placement.reasons import describe_holders
 from placement.request import Request
 from probes.hardware import Hardware
@@ -37,7 +37,10 @@ def _tried_fixes(plan: Plan, hardware: Hardware, request: Request) -> Iterator[s
     request = replace(request, context=plan.context, workload=None)
 
     def fits(changed: Request) -> bool:
-        return changed != request and best_plan(plan.spec, hardware, changed).fits
+        hopeful = changed != request and might_fit(
+            plan.spec, hardware, changed, changed.context or plan.context
+        )
+        return hopeful and best_plan(plan.spec, hardware, changed).fits
 
     if request.gpu_layers:
         fewer = range(min(request.gpu_layers - 1, len(plan.spec.layers)), 0, -1)

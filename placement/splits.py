@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from placement.spec import ModelSpec, tensors_of
 from placement.work import shape_of
 
-MOST_STRETCHES = 60_000
+MOST_STRETCHES = 150_000
 
 Bundle = tuple[int, ...]  # indices into spec.parts, of parts that stay together
 Lanes = tuple[tuple[Bundle, ...], ...]  # a part that is in no lane stays on the CPU
@@ -54,12 +54,14 @@ class Cuts:
         return reduce(np.add.outer, [before @ values for before in self._before]).ravel()
 
     def stretches(self, gpus: int, part_bytes: NDArray[np.float64], most_bytes: int) -> Stretches:
-        """The stretches of at most `most_bytes`. That of a lone GPU reaches the end of every lane."""
+        """The stretches that might be used when no GPU holds more than `most_bytes`."""
         start = end = np.zeros(1, np.intp)
         for size in map(len, self._before):
             first, last = np.triu_indices(size) if gpus > 1 else (np.arange(size), np.full(size, size - 1))
             start, end = np.add.outer(start * size, first).ravel(), np.add.outer(end * size, last).ravel()
         bytes_before = self.sum_before(part_bytes)
+        followable = bytes_before[-1] - bytes_before <= (gpus - 1) * most_bytes
+        start, end = start[followable[end]], end[followable[end]]
         small = bytes_before[end] - bytes_before[start] <= most_bytes
         return Stretches(start[small], end[small], self._runs(start[small], end[small]))
 
@@ -90,18 +92,20 @@ def arrangements(spec: ModelSpec, gpus: int) -> list[Lanes]:
     by_shape: dict[Hashable, list[int]] = {}
     for index, block in list(enumerate(spec.parts.values()))[1:-1]:
         by_shape.setdefault(shape_of(block), []).append(index)
-    alike = list(by_shape.values())
-    largest_first = sorted(feed_forward, key=lambda bundle: -_feed_forward_bytes(spec, bundle[0]))
-    fine = [(*map(_singly, alike), head), (tuple(largest_first), attention, head)]
-    both_ways = [(attention, feed_forward, head), (attention[::-1], feed_forward[::-1], head)]
-    if not affordable(both_ways[0]):
-        both_ways = [
-            (_singly(layer_parts), head),  # in the model's order, as a whole-layer split is
-            (_singly(layer_parts[::-1]), head),
-            (feed_forward + attention, head),  # the CPU gives up attention first
-            (feed_forward, (tuple(layer_parts[::2]),), head),  # all attention on one device
-        ]
-    return [*both_ways, *filter(affordable, fine)]
+    largest_first = tuple(sorted(feed_forward, key=lambda bundle: -_feed_forward_bytes(spec, bundle[0])))
+    chosen: list[Lanes] = [(*map(_singly, by_shape.values()), head), (largest_first, attention, head)]
+    chosen = list(filter(affordable, chosen))
+    # Attention is the smaller part, so it is the one to bundle when two full lanes are too many.
+    options = (_bundled(layer_parts[::2], count) for count in range(len(attention), 0, -1))
+    bundled = next(
+        (lane for lane in options if affordable((lane, feed_forward, head))), (tuple(layer_parts[::2]),)
+    )
+    chosen += [(bundled, feed_forward, head), (bundled[::-1], feed_forward[::-1], head)]
+    if bundled != attention:
+        # Single lanes cut finely: in the model's order, as a whole-layer split does, or one kind first.
+        chains = (_singly(layer_parts), _singly(layer_parts[::-1]), feed_forward + attention)
+        chosen += [(chain, head) for chain in chains]
+    return chosen
 
 
 def last_layers(spec: ModelSpec, count: int) -> Lanes:
@@ -119,6 +123,10 @@ def _head_bundle(spec: ModelSpec) -> Bundle:
 
 def _singly(indices: Iterable[int]) -> tuple[Bundle, ...]:
     return tuple((index,) for index in indices)
+
+
+def _bundled(indices: range, count: int) -> tuple[Bundle, ...]:
+    return tuple(tuple(bundle.tolist()) for bundle in np.array_split(np.array(indices), count))
 
 
 def _feed_forward_bytes(spec: ModelSpec, index: int) -> int:

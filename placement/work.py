@@ -1,6 +1,5 @@
 """What a step asks of one part: bytes read, arithmetic, activations and operations."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 from placement.kv_types import KV_TYPES
@@ -19,7 +18,7 @@ class Work:
         return kernels + self.values * rates.value_ns / 1e9 + self.operations * rates.operation_us / 1e6
 
 
-def shape_of(block: Block) -> Hashable:
+def shape_of(block: Block) -> tuple[object, ...]:
     """Equal for blocks that take the same memory and time."""
     window = block.window if isinstance(block, Attention) else None
     used = block.router.used if isinstance(block, FeedForward) and block.router else None
