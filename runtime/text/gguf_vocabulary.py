@@ -1,0 +1,154 @@
+"""The tokenizer of a GGUF file, rebuilt from its vocabulary: byte-level BPE or SentencePiece."""
+
+from enum import IntEnum
+
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
+
+from probes.errors import ModelError
+from runtime.families.settings import Settings, printable, quoted
+from runtime.files.gguf_header import Strings, read_gguf
+from runtime.files.model_file import ModelFile
+from runtime.text.text_stream import SPACE_MARK
+from runtime.text.vocabulary import END_TOKENS, Vocabulary, sampling_defaults
+from runtime.text.word_splits import WordSplit, word_split
+
+_NAMED_TOKENS = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
+_SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_MAX_PIECE_LENGTH = 256  # SentencePiece's default is 16
+
+
+class _Kind(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+
+
+def gguf_vocabulary(file: ModelFile) -> Vocabulary:
+    metadata = Settings(str(file.path), read_gguf(file).metadata)
+    settings = metadata.under("tokenizer.ggml.")
+    settings.expect("model", "gpt2", "llama")
+    settings.expect("remove_extra_whitespaces", False)
+    tokens = _strings(settings, "tokens")
+    kinds = settings.items("token_type", int, len(tokens)) or (_Kind.NORMAL,) * len(tokens)
+    if settings.text("model") == "llama":
+        settings = settings.with_defaults(_SENTENCEPIECE_IDS)
+        backend, adds_bos = _sentencepiece(settings, tokens, kinds), True
+    else:
+        split = _word_split(settings, metadata.text("general.architecture", ""))
+        backend, adds_bos = _byte_level(settings, tokens, split), split.adds_bos
+    _add_whole_tokens(backend, tokens, kinds)
+    ids = {  # old files write -1, or its unsigned form, for a token that they lack
+        role: index
+        for role in (*_NAMED_TOKENS, "eot", "eom")
+        if type(index := settings.raw(f"{role}_token_id")) is int and 0 <= index < len(tokens)
+    }
+    ends = (backend.token_to_id(token) for token in END_TOKENS)
+    stop_tokens = {*ends, *(ids.get(role) for role in ("eos", "eot", "eom"))}
+    return Vocabulary(
+        label=settings.label,
+        backend=backend,
+        prefix=(ids["bos"],) if "bos" in ids and settings.flag("add_bos_token", adds_bos) else (),
+        suffix=(ids["eos"],) if "eos" in ids and settings.flag("add_eos_token", False) else (),
+        stop_tokens=frozenset(token for token in stop_tokens if token is not None),
+        chat_template=metadata.text("tokenizer.chat_template", "") or None,
+        named_tokens={name: tokens[ids[role]] for role, name in _NAMED_TOKENS.items() if role in ids},
+        sampling_defaults=sampling_defaults(metadata.under("general.sampling."), _SAMPLING_KEYS),
+        prefix_starts_chat=True,
+    )
+
+
+def _word_split(settings: Settings, architecture: str) -> WordSplit:
+    if not settings.has("pre"):
+        raise ModelError(
+            f"{settings.label} does not name its pre-tokenizer, so text would be split wrongly; "
+            "download a newer conversion"
+        )
+    if (split := word_split(name := settings.text("pre"), architecture)) is None:
+        raise ModelError(
+            f"{settings.label} uses the pre-tokenizer {quoted(name)}, which offload does not know; "
+            "use the model's Hugging Face folder"
+        )
+    return split
+
+
+def _byte_level(settings: Settings, tokens: list[str], split: WordSplit) -> tokenizers.Tokenizer:
+    settings.expect("add_space_prefix", False)
+    merges = [merge.partition(" ")[::2] for merge in _strings(settings, "merges")]
+    backend = _bpe(settings, tokens, merges, ignore_merges=split.whole_words)
+    if split.nfc:
+        backend.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in split.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _sentencepiece(settings: Settings, tokens: list[str], kinds: tuple[int, ...]) -> tokenizers.Tokenizer:
+    unknown = tokens[settings.count("unknown_token_id", least=0, most=len(tokens) - 1)]
+    merges = _merges_by_score(tokens, kinds, settings.items("scores", float, len(tokens)))
+    backend = _bpe(settings, tokens, merges, unk_token=unknown, byte_fallback=True, fuse_unk=True)
+    mark_spaces, unmark_spaces = normalizers.Replace(" ", SPACE_MARK), decoders.Replace(SPACE_MARK, " ")
+    if settings.flag("add_space_prefix", True):
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend(SPACE_MARK), mark_spaces])
+        backend.decoder = decoders.Sequence([unmark_spaces, decoders.Fuse(), decoders.Strip(" ", left=1)])
+    else:
+        backend.normalizer, backend.decoder = mark_spaces, unmark_spaces
+    return backend
+
+
+def _merges_by_score(
+    tokens: list[str], kinds: tuple[int, ...], scores: tuple[float, ...]
+) -> list[tuple[str, str]]:
+    """SentencePiece joins any two neighbours that make a piece: the best score first, then the leftmost."""
+    if len({score for score, kind in zip(scores, kinds, strict=False) if kind == _Kind.NORMAL}) < 2:
+        scores = tuple(range(0, -len(tokens), -1))  # a file made from a tokenizer.json has only the order
+    pieces = {
+        token: score
+        for token, kind, score in zip(tokens, kinds, scores, strict=True)
+        if kind == _Kind.NORMAL and len(token) <= _MAX_PIECE_LENGTH
+    }
+    # Among equal scores, as for runs of spaces, a longer left part keeps the leftmost piece growing.
+    ranked = sorted(
+        (-score, -cut, piece)
+        for piece, score in pieces.items()
+        for cut in range(1, len(piece))
+        if piece[:cut] in pieces and piece[cut:] in pieces
+    )
+    return [(piece[:-cut], piece[-cut:]) for _, cut, piece in ranked]
+
+
+def _bpe(
+    settings: Settings,
+    tokens: list[str],
+    merges: list[tuple[str, ...]] | list[tuple[str, str]],
+    **options: object,
+) -> tokenizers.Tokenizer:
+    ids = dict(
+        zip(reversed(tokens), reversed(range(len(tokens))), strict=True)
+    )  # a repeated text: its first id
+    try:
+        return tokenizers.Tokenizer(models.BPE(ids, merges, **options))
+    except Exception as error:  # the library raises nothing narrower
+        raise ModelError(f"{settings.label} has a damaged vocabulary: {printable(str(error))}") from None
+
+
+def _add_whole_tokens(backend: tokenizers.Tokenizer, tokens: list[str], kinds: tuple[int, ...]) -> None:
+    """Tokens that are matched in the text before it is split. Control tokens print as nothing."""
+    control = {*END_TOKENS, "<start_of_turn>", "<|im_start|>"}  # some files mark these as plain text
+    backend.add_tokens(
+        [
+            AddedToken(token, normalized=False, special=kind != _Kind.USER_DEFINED or token in control)
+            for token, kind in zip(tokens, kinds, strict=True)
+            if _Kind.UNKNOWN <= kind <= _Kind.USER_DEFINED or token in control
+        ]
+    )
+
+
+def _strings(settings: Settings, key: str) -> list[str]:
+    if not isinstance(strings := settings.raw(key), Strings):
+        raise ModelError(f"{settings.label} holds no tokenizer (tokenizer.ggml.{key} is missing)")
+    return strings.decode()
