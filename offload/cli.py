@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from offload.commands import plan, probe
+from offload.commands import plan, probe, run
 from offload.console import say
 from probes.errors import DoesNotFitError, OffloadError, UsageError
 
@@ -16,6 +16,7 @@ VERSION = "0.1.0"  # a test keeps it equal to pyproject.toml's
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 # One line for each command, in the order that help lists them: run, plan, probe, bench.
+app.command()(run.run)
 app.command()(plan.plan)
 app.command()(probe.probe)
 

@@ -1,0 +1,100 @@
+"""`offload run`: one answer, or a chat."""
+
+import json
+import sys
+from typing import Annotated
+
+import typer
+
+from offload.commands import options
+from probes.errors import UsageError
+
+MOST_INPUT_BYTES = 64 << 20
+
+
+def run(
+    model: options.ModelArgument,
+    prompt: Annotated[
+        str | None,
+        typer.Argument(metavar="[PROMPT]", help="Piped input joins it. With neither, a chat starts."),
+    ] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="End each answer after this many.")
+    ] = None,
+    temperature: Annotated[
+        float | None, typer.Option(metavar="X", help="0 takes the likeliest token.")
+    ] = None,
+    top_k: Annotated[
+        int | None, typer.Option(metavar="N", help="Sample from the N likeliest tokens.")
+    ] = None,
+    top_p: Annotated[
+        float | None, typer.Option(metavar="X", help="Sample from this share of the mass.")
+    ] = None,
+    min_p: Annotated[
+        float | None, typer.Option(metavar="X", help="Drop tokens below this share of the likeliest.")
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None,
+        typer.Option(
+            "--repetition-penalty", "--repeat-penalty", metavar="X", help="Above 1 discourages repeats."
+        ),
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Makes sampling repeatable.")] = None,
+    context: options.Context = None,
+    vram: options.Vram = None,
+    ram: options.Ram = None,
+    reserve: options.Reserve = None,
+    gpu_layers: options.GpuLayers = None,
+    kv_type: options.KvType = "f16",
+    quant: options.Quant = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Answer a prompt, or chat."""
+    from offload.commands.conversation import Conversation
+    from offload.commands.progress import load_with_progress
+    from offload.model import sampling_settings
+
+    generation = {
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "repetition_penalty": repetition_penalty,
+        "seed": seed,
+    }
+    sampling_settings(max_tokens, {}, **generation)  # before the wait for the model
+    text = _with_piped_input(prompt)
+    if text is None and as_json:
+        raise UsageError("--json needs a prompt")
+    with load_with_progress(
+        model, context=context, vram=vram, ram=ram, reserve=reserve, gpu_layers=gpu_layers, kv_type=kv_type,
+        quant=quant, threads=threads,
+    ) as loaded:  # fmt: skip
+        conversation = Conversation(loaded, system, {"max_tokens": max_tokens, **generation})
+        if text is None:
+            conversation.chat()
+        elif as_json:
+            print(json.dumps(conversation.answer_as_json(text)))
+        else:
+            conversation.answer(text)
+
+
+def _with_piped_input(prompt: str | None) -> str | None:
+    """None asks for a chat."""
+    at_terminal = sys.stdin is not None and sys.stdin.isatty()
+    if at_terminal and prompt is None:
+        return None
+    data = b"" if at_terminal or sys.stdin is None else sys.stdin.buffer.read(MOST_INPUT_BYTES + 1)
+    if len(data) > MOST_INPUT_BYTES:
+        raise UsageError(f"the piped input is over the limit of {MOST_INPUT_BYTES >> 20} MiB")
+    try:
+        piped = data.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise UsageError(
+            f"the piped input is not UTF-8 text (byte {error.start}); save it as UTF-8"
+        ) from None
+    if not (text := "\n\n".join(part for part in (piped.rstrip("\n"), prompt or "") if part.strip())):
+        raise UsageError("the prompt is empty; give one, pipe one in, or chat from a terminal")
+    return text
