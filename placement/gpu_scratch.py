@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from placement import triton_scratch
 from placement.plan import PAGE_TOKENS, Buffer, Limits
 from placement.spec import EMBEDDING, Attention, Block, FeedForward, ModelSpec, Tensor, tensors_of
 
@@ -13,7 +14,8 @@ LARGEST_TEMPORARY_BYTES = 64 << 20
 
 def buffers(spec: ModelSpec, blocks: list[Block], limits: Limits) -> Iterator[Buffer]:
     yield Buffer("driver", "overhead", "uint8", (DRIVER_BYTES,))
-    yield Buffer("temporary", "temporary", "uint8", (_temporary_bytes(spec),))
+    yield Buffer("temporary", "temporary", "uint8", (temporary_bytes(spec),))
+    yield from triton_scratch.buffers(spec, blocks, limits)
 
 
 def offload_buffers(
@@ -34,7 +36,7 @@ def offload_buffers(
         yield from (Buffer(name, "scratch", "uint8", (staging_bytes,)) for name in STAGING)
         for block in layers:
             if isinstance(block, Attention):
-                yield Buffer(STAGED_KV, "scratch", "float16", kv_buffer(EMBEDDING, block, limits).shape)
+                yield Buffer(STAGED_KV, "scratch", "uint8", (kv_buffer(EMBEDDING, block, limits).size_bytes,))
     if device == limits.expert_cache_device:
         mixtures = [block for block in layers if isinstance(block, FeedForward) and block.router]
         for block, slots in zip(mixtures, _slot_counts(mixtures, limits.expert_cache_bytes), strict=True):
@@ -77,7 +79,7 @@ def _indivisible_loads(block: Attention | FeedForward) -> list[list[Tensor]]:
     return [[tensor for tensor in tensors_of(block) if tensor not in last], last]
 
 
-def _temporary_bytes(spec: ModelSpec) -> int:
+def temporary_bytes(spec: ModelSpec) -> int:
     """Room for the slices in which the plain torch kernels work: never less than one tile or one page."""
     layer = spec.layers[-1]
     attention, down = layer.attention, layer.feed_forward.down.weight

@@ -1,16 +1,21 @@
 """Runs steps over the devices of a plan. Python runs once for each crossing, not for each operation."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from placement.plan import CPU, Plan
+from placement.spec import EMBEDDING
 from placement.step_layout import Rows
 from runtime.decoder import STREAMS, Stage, stages
 from runtime.device import Accelerator, Device
+from runtime.gpu.expert_cache import CachedExperts, cached_slots
+from runtime.gpu.streaming import Streamer
+from runtime.gpu.trial import distinct_stages, trial_spans
 from runtime.step import Span, Step
 
 if TYPE_CHECKING:
@@ -22,65 +27,168 @@ class Segment:
     """A run of consecutive parts on one device."""
 
     device: str
-    program: Any
+    submit: Callable[[Step], None]
     leaves: Rows
+
+
+@dataclass(frozen=True)
+class Route:
+    """One way through the model up to its head."""
+
+    segments: list[Segment]
+    streamer: Streamer | None = None
 
 
 class Executor:
     def __init__(self, plan: Plan, cpu: "CpuDevice", accelerators: Mapping[str, Accelerator], step: Step):
-        self._plan, self._cpu, self._accelerators, self._step = plan, cpu, accelerators, step
+        """Once the devices hold their weights, call `prepare`; then `run`."""
+        self.plan, self._cpu, self._accelerators, self._step = plan, cpu, accelerators, step
         self._devices: dict[str, Device] = {CPU: cpu, **accelerators}
-        *body, head = stages(plan.spec)
-        runs = groupby(body, key=lambda stage: plan.placement[stage.part])
-        self._body = [self._record(list(run)) for _, run in runs]
-        self._head = self._record([head])
+        self._streams = {rows: cpu.array(name) for rows, name in STREAMS.items()}
+        *self._stages, head = stages(plan.spec)
+        slots = cached_slots(plan)
+        self._experts = {
+            stage.part: CachedExperts(
+                plan, stage, slots[stage.part], cpu, accelerators[plan.limits.expert_cache_device or ""]
+            )
+            for stage in self._stages
+            if stage.part in slots
+        }
+        self._resident = self._route(self._stages, streamed=False)
+        streams = any(map(self._can_stream, self._stages))
+        self._streamed = self._route(self._stages, streamed=True) if streams else self._resident
+        self._head = self._record(plan.placement[head.part], [head])
 
     def run(self, spans: Sequence[Span]) -> Iterator[np.ndarray]:
         """Run one step, and yield its outputs' logits in slices. Each slice overwrites the one before."""
-        step, head = self._step, self._head
+        long = sum(len(span.tokens) for span in spans) >= (self.plan.limits.stream_from or 0)
+        return self._run(self._streamed if long else self._resident, spans)
+
+    def prepare(self) -> None:
+        """Make the GPUs do now whatever could fail later: the largest step, then a decode step.
+
+        Layers that repeat another's kernels, and the CPU's layers, are left out of the largest step: they
+        would take time and need no more VRAM. Leaves arbitrary values in the first pages of KV.
+        """
+        if not self._accelerators:
+            return
+        for layer in self._experts.values():
+            layer.fill()
+        self._wait(self._resident)  # before another lane can write to a slot
+        on_gpus = [
+            stage
+            for stage in self._stages
+            if self._device_of(stage, streamed=True) != CPU
+            or stage.part in self._experts
+            or not _is_layer_of_tokens(stage)
+        ]
+        sample = distinct_stages(on_gpus, self.plan.placement)
+        route = self._route(sample, streamed=any(map(self._can_stream, sample)))
+        for span in trial_spans(self.plan):
+            list(self._run(route, [span]))
+        for accelerator in self._accelerators.values():
+            accelerator.end_trial()
+        list(self._run(self._resident, [Span([0], 0, [0])]))
+        for layer in self._experts.values():
+            layer.hits = layer.misses = 0
+
+    @property
+    def expert_hit_rate(self) -> float | None:
+        """Of the experts chosen so far in layers with a cache, the share that a GPU computed."""
+        hits = sum(layer.hits for layer in self._experts.values())
+        chosen = hits + sum(layer.misses for layer in self._experts.values())
+        return hits / chosen if chosen else None
+
+    def close(self) -> None:
+        self._experts.clear()
+        self._streams.clear()
+        self._resident = self._streamed = Route([])
+        while self._devices:
+            self._devices.popitem()[1].close()  # the CPU last: the others have pinned its memory
+
+    def _run(self, route: Route, spans: Sequence[Span]) -> Iterator[np.ndarray]:
+        step, head, slice_rows = self._step, self._head, self.plan.limits.logit_rows
         step.describe(spans)
+        outputs = int(step.counts[Rows.OUTPUTS])
+        step.select_logits(0, min(slice_rows, outputs))
         try:
             for accelerator in self._accelerators.values():
                 accelerator.upload("step", step.words[: step.used_words])
-            for segment, following in zip(self._body, [*self._body[1:], head], strict=True):
-                self._devices[segment.device].submit(segment.program, step)
+            if route.streamer:
+                route.streamer.begin(step)
+            for segment, following in zip(route.segments, [*route.segments[1:], head], strict=True):
+                segment.submit(step)
                 self._cross(segment, following.device)
-            self._wait()
-            outputs, slice_rows = int(step.counts[Rows.OUTPUTS]), self._plan.limits.logit_rows
             for first in range(0, outputs, slice_rows):
-                step.select_logits(first, min(slice_rows, outputs - first))
-                if head.device != CPU:
-                    self._accelerators[head.device].upload("step", step.words[: step.layout.logit_rows.end])
-                self._devices[head.device].submit(head.program, step)
+                if first:
+                    step.select_logits(first, min(slice_rows, outputs - first))
+                    if head.device != CPU:
+                        self._accelerators[head.device].upload(
+                            "step", step.words[: step.layout.logit_rows.end]
+                        )
+                head.submit(step)
                 self._cross(head, CPU)
-                self._wait()
-                yield self._stream(Rows.LOGITS)
+                self._wait(route)
+                yield self._streams[Rows.LOGITS][: step.counts[Rows.LOGITS]]
         finally:
-            self._wait()  # after an interrupt, nothing may still read the descriptor
+            self._wait(route)  # after an interrupt too, nothing may still read the descriptor
 
-    def close(self) -> None:
-        for device in reversed(self._devices.values()):
-            device.close()
+    def _can_stream(self, stage: Stage) -> bool:
+        limits = self.plan.limits
+        in_ram = self.plan.placement[stage.part] == CPU and _is_layer_of_tokens(stage)
+        return in_ram and bool(limits.stream_from) and limits.stream_device in self._accelerators
 
-    def _record(self, run: Sequence[Stage]) -> Segment:
-        device = self._plan.placement[run[0].part]
-        operations = [operation for stage in run for operation in stage.operations]
-        return Segment(device, self._devices[device].record(operations), run[-1].leaves)
+    def _device_of(self, stage: Stage, streamed: bool) -> str:
+        if streamed and self._can_stream(stage):
+            return self.plan.limits.stream_device or CPU
+        return self.plan.placement[stage.part]
+
+    def _route(self, body: Sequence[Stage], streamed: bool) -> Route:
+        def key(stage: Stage) -> tuple[str, CachedExperts | None]:
+            device = self._device_of(stage, streamed)
+            return device, self._experts.get(stage.part) if device == CPU else None
+
+        target = self.plan.limits.stream_device if streamed else None
+        streamer = Streamer(self.plan, self._accelerators[target], self._cpu.array) if target else None
+        segments = []
+        for (device, experts), group in groupby(body, key):
+            run = list(group)
+            if experts:
+                segments.append(Segment(CPU, experts.run, run[-1].leaves))
+            elif streamer and device == target:
+                segments.append(
+                    Segment(device, partial(streamer.submit, streamer.record(run)), run[-1].leaves)
+                )
+            else:
+                segments.append(self._record(device, run))
+        return Route(segments, streamer)
+
+    def _record(self, name: str, run: Sequence[Stage]) -> Segment:
+        device = self._devices[name]
+        program = device.record([operation for stage in run for operation in stage.operations])
+        return Segment(name, partial(device.submit, program), run[-1].leaves)
 
     def _cross(self, segment: Segment, target: str) -> None:
         """Hand a segment's result to the next device, through RAM."""
         if segment.device == target:
             return
-        name, rows = STREAMS[segment.leaves], self._stream(segment.leaves)
+        name, rows = (
+            STREAMS[segment.leaves],
+            self._streams[segment.leaves][: self._step.counts[segment.leaves]],
+        )
         if segment.device != CPU:
             self._accelerators[segment.device].download(name, rows)
         self._devices[segment.device].wait()
         if target != CPU:
             self._accelerators[target].upload(name, rows)
 
-    def _stream(self, rows: Rows) -> np.ndarray:
-        return self._cpu.array(STREAMS[rows])[: self._step.counts[rows]]
-
-    def _wait(self) -> None:
+    def _wait(self, route: Route) -> None:
         for device in self._devices.values():
             device.wait()
+        if route.streamer:
+            route.streamer.wait()
+
+
+def _is_layer_of_tokens(stage: Stage) -> bool:
+    """False for the embedding and for the last feed-forward, which cost little however long the step."""
+    return stage.part != EMBEDDING and stage.leaves == Rows.TOKENS

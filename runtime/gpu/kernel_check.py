@@ -1,0 +1,127 @@
+"""Holds a card's fast kernels against plain torch, on the model's own weights, before they are trusted.
+
+Each kind of launch is compared once for a card, driver and version of everything; the verdict is cached.
+"""
+
+import copy
+import hashlib
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from probes.cache import cache_folder, read_cached, write_cached
+from runtime.device import Lane
+from runtime.gpu.driver import Driver, is_out_of_memory
+from runtime.gpu.kernels import Kernels
+from runtime.gpu.operands import results_of, rows_of, signature
+from runtime.operations import AddProduct, Attend, Operation
+from runtime.step import Step
+
+log = logging.getLogger("offload")
+
+CACHE_NAME = "kernel-check"
+COMPARED_ROWS = 80  # more than one tile of tokens, and little RAM
+TOLERANCE = 0.03  # of the result's norm; the fast kernels round their inputs to 16 bits
+
+
+class KernelCheck:
+    def __init__(self, name: str, driver: Driver, fast: Kernels, reference: Kernels):
+        self._name, self._driver, self._fast, self._reference = name, driver, fast, reference
+        sources = sorted((Path(__file__).parent / "triton_kernels").glob("*.py"))
+        self._key = driver.identity(), hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
+        verdict = read_cached(CACHE_NAME, self._key) or {"passed": [], "fault": None}
+        self._passed: set[str] = set(verdict["passed"])
+        self._fault: str | None = verdict["fault"]
+        self._lasting = True  # whether the fault would be the same at the next launch
+
+    def launch(
+        self, operation: Operation, tensors: Mapping[str, torch.Tensor], step: Step, tokens: int
+    ) -> None:
+        """Run an operation, and wait for it. One that meets a fault leaves an arbitrary result."""
+        if self._fault:
+            self._driver.run(lambda: self._reference.launch(operation, tensors, step, tokens))
+            return
+        kind, label = f"{signature(operation)} {tokens}", f"{type(operation).__name__} of {tokens} tokens"
+        try:
+            if kind in self._passed or not step.counts[rows_of(operation)]:
+                self._driver.run(lambda: self._fast.launch(operation, tensors, step, tokens))
+                self._driver.synchronize(Lane.COMPUTE)
+            elif self._agree(operation, tensors, step, tokens):
+                self._passed.add(kind)
+            else:
+                self._fault = f"{label} gave a wrong result"
+        except Exception as error:  # a compiler and a driver fail in more ways than can be listed
+            if is_out_of_memory(error):
+                raise
+            self._fault = f"{label} failed with {type(error).__name__}: {str(error).strip()[:200]!r}"
+            # A crash on the card may spoil this process's context, so the next must not repeat it.
+            # A missing C compiler, on the other hand, may have been installed by then.
+            self._lasting = isinstance(error, torch.AcceleratorError)
+        if self._fault:
+            self._remember()
+
+    def conclude(self) -> bool:
+        """Whether to use the fast kernels."""
+        self._remember()
+        if self._fault:
+            again = f" To check again, delete {cache_folder() / CACHE_NAME}-*.json" if self._lasting else ""
+            log.warning(
+                "%s runs on plain torch kernels, which are much slower: Triton's %s.%s",
+                *(self._name, self._fault, again),
+            )
+        return not self._fault
+
+    def _remember(self) -> None:
+        verdict = {"passed": sorted(self._passed), "fault": self._fault if self._lasting else None}
+        if verdict != read_cached(CACHE_NAME, self._key):
+            write_cached(CACHE_NAME, self._key, verdict)
+
+    def _agree(
+        self, operation: Operation, tensors: Mapping[str, torch.Tensor], step: Step, tokens: int
+    ) -> bool:
+        """Compare the first rows, which depend on no later ones. The fast result is a graph's replay."""
+        driver, shortened = self._driver, copy.copy(step)
+        shortened.counts = np.minimum(step.counts, COMPARED_ROWS)
+        count, results = int(shortened.counts[rows_of(operation)]), results_of(operation)
+        widths = dict(results)
+        if isinstance(operation, Attend):
+            widths[operation.queries] = results[operation.out]
+            widths[operation.keys] = operation.attention.kv_heads * operation.attention.head_size
+        changed = {name: tensors[name].view(-1)[: count * width] for name, width in widths.items()}
+
+        def read() -> dict[str, torch.Tensor]:
+            copies = {name: torch.empty(rows.shape, dtype=rows.dtype) for name, rows in changed.items()}
+            for name, rows in changed.items():
+                driver.copy(Lane.COMPUTE, copies[name], rows)
+            driver.synchronize(Lane.COMPUTE)
+            return copies
+
+        def restore() -> None:
+            for name, rows in changed.items():
+                driver.copy(Lane.COMPUTE, rows, before[name])
+
+        def fast() -> None:
+            self._fast.launch(operation, tensors, step, tokens)
+
+        before, adds = read(), isinstance(operation, AddProduct)
+        if not adds:  # so that a kernel which writes nothing cannot pass on an earlier result
+            for name in results:
+                before[name].zero_()
+        driver.run(fast)  # compiles, and appends the keys and values of every row
+        replay = driver.capture(fast)
+        restore()
+        replay()
+        actual = read()
+        restore()
+        driver.run(lambda: self._reference.launch(operation, tensors, shortened, tokens))
+        expected = read()
+        return all(_close(actual[name], expected[name], before[name]) for name in results)
+
+
+def _close(actual: torch.Tensor, expected: torch.Tensor, before: torch.Tensor) -> bool:
+    if not expected.is_floating_point():
+        return torch.equal(actual, expected)
+    return bool((actual - expected).norm() <= TOLERANCE * (expected - before).norm() + 1e-6 * before.norm())

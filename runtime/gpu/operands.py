@@ -1,0 +1,58 @@
+"""What an operation reads and writes, for the code that moves its weights or checks its results."""
+
+from placement.spec import Tensor, tensors_of
+from placement.step_layout import Rows
+from runtime.operations import AddProduct, Attend, Embed, Gate, Gather, Norm, Operation, Project, Route
+
+
+def rows_of(operation: Operation) -> Rows:
+    return Rows.TOKENS if isinstance(operation, Embed | Attend) else operation.rows
+
+
+def weights_of(operation: Operation) -> list[Tensor]:
+    nodes: list[object] = []
+    match operation:
+        case Embed():
+            nodes = [operation.table]
+        case Norm():
+            nodes = [operation.weight]
+        case Project():
+            nodes = [linear for linear, _ in operation.targets]
+        case Attend(attention=attention):
+            nodes = [attention.query_norm, attention.key_norm, attention.sinks]
+        case Gate():
+            nodes = [operation.gate, operation.up]
+        case AddProduct():
+            nodes = [operation.linear]
+    return [tensor for node in nodes for tensor in tensors_of(node)]
+
+
+def results_of(operation: Operation) -> dict[str, int]:
+    """The activation buffers that hold the result, each with its values for one row."""
+    match operation:
+        case Embed():
+            return {operation.out: operation.table.columns}
+        case Gather():
+            return {operation.out: operation.width}
+        case Norm():
+            return {operation.out: operation.weight.elements}
+        case Project():
+            return {out: linear.weight.rows for linear, out in operation.targets}
+        case Attend(attention=attention):
+            return {operation.out: attention.heads * attention.head_size}
+        case Route(routing=routing):
+            return dict.fromkeys((routing.ids, routing.weights), routing.router.used)
+        case Gate(routing=routing):
+            return {operation.out: operation.gate.weight.rows * (routing.router.used if routing else 1)}
+        case AddProduct():
+            return {operation.out: operation.linear.weight.rows}
+
+
+def signature(operation: Operation) -> str:
+    """Equal for operations that differ only in which layer's data they use."""
+    weights = [(tensor.type, tensor.shape) for tensor in weights_of(operation)]
+    text = f"{type(operation).__name__} {rows_of(operation).name} {weights} {results_of(operation)}"
+    if isinstance(operation, Attend):
+        block = operation.attention
+        text += f" {block.kv_heads} {block.head_size} {len(block.rope.frequencies)} {block.rope.interleaved}"
+    return text
