@@ -1,5 +1,6 @@
 """The `offload` command: its subcommands, and the one place where errors become an exit status."""
 
+import io
 import logging
 import os
 import sys
@@ -7,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from offload.commands import plan, probe, run
+from offload.commands import bench, plan, probe, run
 from offload.console import say
 from probes.errors import DoesNotFitError, OffloadError, UsageError
 
@@ -19,6 +20,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 app.command()(run.run)
 app.command()(plan.plan)
 app.command()(probe.probe)
+app.command()(bench.bench)
 
 
 @app.callback(invoke_without_command=True)
@@ -45,6 +47,8 @@ class _Notes(logging.Handler):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, where the encoding is narrow
     sys.exit(exit_status(sys.argv[1:]))
 
 

@@ -1,18 +1,21 @@
-"""Makes a plan for this machine or for a profile. Imports neither torch nor numba."""
+"""Makes a plan for this machine or for a profile."""
 
 import logging
 import os
+from dataclasses import replace
 from typing import Any
 
+from offload.corrections import remembered_correction
 from offload.options import Options
-from placement.plan import Plan
-from placement.planner import best_plan
+from placement.plan import CPU, Plan, Reason
+from placement.planner import best_plan, choose_threads
 from placement.request import Request
 from placement.shortfall import describe_shortfall
-from placement.spec import ModelSpec
-from placement.workload import Workload
+from placement.spec import EMBEDDING, ModelSpec
 from probes import machine, profiles
 from probes.errors import DoesNotFitError
+from probes.hardware import Hardware
+from runtime import rates
 
 log = logging.getLogger("offload")
 
@@ -25,10 +28,11 @@ def plan(model: str | os.PathLike[str], **options: Any) -> Plan:
     return make_plan(describe(os.fspath(model), checked.quant), checked)
 
 
-def make_plan(
-    spec: ModelSpec, options: Options, *, measure_rates: bool = False, workload: Workload | None = None
-) -> Plan:
-    """The fastest plan that fits, or one whose `fits` is False."""
+def make_plan(spec: ModelSpec, options: Options, *, measure_rates: bool = False) -> Plan:
+    """The fastest plan that fits, or one whose `fits` is False.
+
+    Only `measure_rates` imports numba, and only for kernels that have not been timed on this machine.
+    """
     hardware = machine.probe() if options.hardware is None else profiles.load_profile(options.hardware)
     request = Request(
         context=options.context,
@@ -39,9 +43,13 @@ def make_plan(
         kv_type=options.kv_type,
         parallel=options.parallel,
         threads=options.threads,
-        workload=workload,
     )
-    made = best_plan(spec, hardware, request)
+    if options.hardware is None:
+        made = _plan_here(spec, hardware, request, measure_rates)
+    else:
+        made = _with_basis(
+            best_plan(spec, hardware, request), "From the profile and typical kernel efficiencies."
+        )
     _announce(made, options, hardware.cpu.cores)
     return made
 
@@ -49,6 +57,33 @@ def make_plan(
 def require_fit(plan: Plan) -> None:
     if not plan.fits:
         raise DoesNotFitError(describe_shortfall(plan))
+
+
+def computes_on_cpu(plan: Plan) -> bool:
+    return any(device == CPU and part != EMBEDDING for part, device in plan.placement.items())
+
+
+def _plan_here(spec: ModelSpec, hardware: Hardware, request: Request, measure_rates: bool) -> Plan:
+    """With what has been measured on this machine. Kernels are timed only if the plan will use them."""
+    cpu, threads = hardware.cpu, choose_threads(spec, hardware, request)
+    known = rates.remembered_rates(spec, cpu, threads)
+    made = best_plan(spec, hardware, request, known)
+    if measure_rates and made.fits and computes_on_cpu(made) and not rates.covers(known, spec):
+        known = rates.measure_rates(spec, threads, request.budgets(hardware)[CPU])
+        rates.remember_rates(known, spec, cpu, threads)
+        made = best_plan(spec, hardware, request, known)
+    basis = "From probed bandwidths and typical kernel efficiencies"
+    if rates.covers(known, spec):
+        basis = "From probed bandwidths and the measured rates of the CPU's kernels"
+    if made.predicted and (correction := remembered_correction(made, hardware)):
+        made = replace(made, predicted=made.predicted.scaled(correction.prefill, correction.decode))
+        factors = f"decode x{correction.decode:.2f}, prefill x{correction.prefill:.2f}"
+        return _with_basis(made, f"{basis}, corrected by offload bench ({factors}).")
+    return _with_basis(made, f"{basis}; offload bench checks and corrects it.")
+
+
+def _with_basis(plan: Plan, basis: str) -> Plan:
+    return replace(plan, reasons=(*plan.reasons, Reason("prediction", basis)))
 
 
 def _announce(plan: Plan, options: Options, cores: int) -> None:

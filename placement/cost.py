@@ -49,7 +49,7 @@ class CostModel:
         """The time of each part if it lives on `device`, streamed where `limits` say so."""
 
         def seconds(part: Part, block: Block, step: Steps) -> float:
-            streamed = device == CPU and part.layer is not None and _streams(limits, step)
+            streamed = device == CPU and self._can_stream(part) and _streams(limits, step)
             if streamed and limits.stream_device:
                 return self._streamed_seconds(part, block, limits.stream_device, limits, step)
             return self._resident_seconds(part, block, device, limits, step)
@@ -113,7 +113,7 @@ class CostModel:
         """The smallest step for which streaming the layers to `device` beats the CPU, if a chunk does."""
 
         def saving_seconds(part: Part, block: Block, step: Steps) -> float:
-            if part.layer is None:
+            if not self._can_stream(part):
                 return 0
             streamed = self._streamed_seconds(part, block, device, limits, step)
             return self._resident_seconds(part, block, CPU, limits, step) - streamed
@@ -151,6 +151,9 @@ class CostModel:
         """The head and the last feed-forward skip tokens whose logits nobody wants."""
         return part == HEAD or (part.layer == len(self.spec.layers) - 1 and part.kind != "attention")
 
+    def _can_stream(self, part: Part) -> bool:
+        return part.layer is not None and not self._on_outputs(part)
+
     def _resident_seconds(self, part: Part, block: Block, device: str, limits: Limits, step: Steps) -> float:
         tokens = step.outputs if self._on_outputs(part) else step.tokens
         seconds = work_of(block, tokens, step.depth, limits.kv_type).seconds(self.rates[device])
@@ -159,15 +162,12 @@ class CostModel:
         return seconds
 
     def _streamed_seconds(self, part: Part, block: Block, device: str, limits: Limits, step: Steps) -> float:
-        """Weights arrive while the GPU computes. Cached keys and values come and go besides."""
-        gpu = self.gpus[device]
-        upload_seconds = sum(tensor.packed_bytes for tensor in tensors_of(block)) / gpu.upload_gbps / 1e9
-        seconds = max(upload_seconds, self._resident_seconds(part, block, device, limits, step))
+        """Weights, and cached keys and values, arrive while the GPU computes."""
+        upload_bytes: float = sum(tensor.packed_bytes for tensor in tensors_of(block))
         if isinstance(block, Attention):
-            cached_bytes = kv_bytes(block, visible_tokens(block, step.tokens, step.depth), limits.kv_type)
-            new_bytes = kv_bytes(block, step.tokens, limits.kv_type)
-            seconds += (cached_bytes / gpu.upload_gbps + new_bytes / gpu.download_gbps) / 1e9
-        return seconds + VISIT_US / 1e6
+            upload_bytes += kv_bytes(block, visible_tokens(block, step.tokens, step.depth), limits.kv_type)
+        upload_seconds = upload_bytes / self.gpus[device].upload_gbps / 1e9
+        return max(upload_seconds, self._resident_seconds(part, block, device, limits, step)) + VISIT_US / 1e6
 
     def _round_trip_seconds(self, device: str, tokens: int) -> float:
         gpu, size_bytes = self.gpus[device], 4 * tokens * self.spec.hidden_size

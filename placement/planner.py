@@ -30,9 +30,8 @@ def best_plan(spec: ModelSpec, hardware: Hardware, request: Request, measured: R
     if request.gpu_layers and not hardware.gpus:
         raise UsageError(f"--gpu-layers {request.gpu_layers} needs a GPU and none was found; leave it out")
     threads = choose_threads(spec, hardware, request)
-    rates = estimate_cpu_rates(hardware.cpu, threads)
-    costs = CostModel(spec, hardware, rates.overridden_by(measured) if measured else rates)
-    wanted, *shorter = [request.context] if request.context else _default_contexts(spec)
+    costs = cost_model(spec, hardware, threads, measured)
+    wanted, *shorter = [request.context] if request.context else default_contexts(spec)
     plan = _plan_for(costs, hardware, request, wanted, threads)
     for context in () if plan.fits else shorter:
         if might_fit(spec, hardware, request, context):
@@ -40,6 +39,11 @@ def best_plan(spec: ModelSpec, hardware: Hardware, request: Request, measured: R
             if smaller.fits:
                 return smaller
     return plan
+
+
+def cost_model(spec: ModelSpec, hardware: Hardware, threads: int, measured: Rates | None = None) -> CostModel:
+    rates = estimate_cpu_rates(hardware.cpu, threads)
+    return CostModel(spec, hardware, rates.overridden_by(measured) if measured else rates)
 
 
 def might_fit(spec: ModelSpec, hardware: Hardware, request: Request, context: int) -> bool:
@@ -53,9 +57,9 @@ def choose_threads(spec: ModelSpec, hardware: Hardware, request: Request) -> int
     """The fewest threads that run the model on the CPU about as fast as any number does."""
     if request.threads:
         return request.threads
-    cpu, context = hardware.cpu, _default_contexts(spec)[0]
+    cpu, context = hardware.cpu, default_contexts(spec)[0]
     limits, workload = Limits(context), Workload.typical(context)
-    costs, steps = CostModel(spec, hardware, estimate_cpu_rates(cpu, 1)), workload.steps(limits.chunk)
+    costs, steps = cost_model(spec, hardware, 1), workload.steps(limits.chunk)
     seconds = {}
     for threads in sorted({min(threads, cpu.cores) for threads, _ in cpu.read_gbps} | {cpu.cores}):
         costs.rates[CPU] = estimate_cpu_rates(cpu, threads)
@@ -89,7 +93,7 @@ def candidate_settings(
             yield from (replace(setting, expert_cache_device=gpu) for setting in (*plain, *streamed))
 
 
-def _default_contexts(spec: ModelSpec) -> list[int]:
+def default_contexts(spec: ModelSpec) -> list[int]:
     return list(dict.fromkeys(min(context, spec.trained_context) for context in DEFAULT_CONTEXTS))
 
 

@@ -1,7 +1,7 @@
 """How fast a device's kernels run: measured by the runtime where it can, otherwise estimated from probes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +32,6 @@ class Rates:
     kernels: Mapping[str, Roofline]  # products by weight type, and ATTENTION
     value_ns: float  # for each activation that an operation reads or writes
     operation_us: float  # the fixed cost of each operation
-    measured: frozenset[str] = field(default=frozenset())  # which of `kernels`
 
     def overridden_by(self, measured: "Rates") -> "Rates":
         return replace(measured, kernels={**self.kernels, **measured.kernels})

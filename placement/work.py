@@ -32,11 +32,12 @@ def work_of(block: Block, tokens: int, depth: float, kv_type: str) -> Work:
     match block:
         case Attention():
             weights = [linear.weight for linear in (block.query, block.key, block.value, block.output)]
-            seen = min(depth + (tokens + 1) / 2, block.window or float("inf"))  # by the average token
-            flops = 4 * tokens * seen * block.heads * block.head_size
-            attend = (ATTENTION, kv_bytes(block, visible_tokens(block, tokens, depth), kv_type), flops)
-            values = sum(weight.rows + weight.columns for weight in weights)
-            return Work((*(_product(weight, tokens) for weight in weights), attend), tokens * values, 4)
+            projections, attend = (
+                (_product(weight, tokens) for weight in weights),
+                attend_work(block, tokens, depth, kv_type),
+            )
+            values = tokens * sum(weight.rows + weight.columns for weight in weights)
+            return Work((*projections, *attend.kernels), values + attend.values, 3 + attend.operations)
         case FeedForward():
             weights = [linear.weight for linear in (block.gate, block.up, block.down)]
             used = block.router.used if block.router else 1
@@ -49,6 +50,15 @@ def work_of(block: Block, tokens: int, depth: float, kv_type: str) -> Work:
             weight = block.output.weight
             return Work((_product(weight, tokens),), tokens * (weight.rows + weight.columns), 3)
     return Work((), tokens * block.columns, 1)  # the embedding copies a row for each token
+
+
+def attend_work(block: Attention, tokens: int, depth: float, kv_type: str) -> Work:
+    """Attention without its projections: rotating and caching, attending, and gathering the heads."""
+    seen = min(depth + (tokens + 1) / 2, block.window or float("inf"))  # by the average token
+    flops = 4 * tokens * seen * block.heads * block.head_size
+    read_bytes = kv_bytes(block, visible_tokens(block, tokens, depth), kv_type)
+    values = 4 * tokens * (block.heads + block.kv_heads) * block.head_size
+    return Work(((ATTENTION, read_bytes, flops),), values, 3)
 
 
 def visible_tokens(attention: Attention, tokens: int, depth: float) -> float:

@@ -6,21 +6,15 @@ from itertools import combinations_with_replacement, pairwise, permutations, pro
 import pytest
 
 from placement import splits
-from placement.cost import CostModel
 from placement.memory import allocate
 from placement.plan import CPU, Limits
-from placement.planner import best_plan, candidate_settings
-from placement.rates import estimate_cpu_rates
+from placement.planner import best_plan, candidate_settings, cost_model
 from placement.request import Request
 from placement.spec import EMBEDDING, HEAD, tensors_of
 from tests.support.random_cases import random_case
 from tests.support.specs import GIB, QWEN3_30B_A3B, QWEN3_32B, make_gpu, make_hardware
 
 ROUNDING = 1 + 1e-9
-
-
-def cost_model(plan):
-    return CostModel(plan.spec, plan.hardware, estimate_cpu_rates(plan.hardware.cpu, plan.limits.threads))
 
 
 def placed(spec, layer_homes, head_home):
@@ -30,7 +24,11 @@ def placed(spec, layer_homes, head_home):
 
 def least_seconds(plan, placements, settings):
     """The best of these by brute force: each is allocated and priced whole, as the search never does."""
-    costs, budgets, best = cost_model(plan), plan.request.budgets(plan.hardware), float("inf")
+    costs, budgets, best = (
+        cost_model(plan.spec, plan.hardware, plan.limits.threads),
+        plan.request.budgets(plan.hardware),
+        float("inf"),
+    )
     for placement, limits in product(placements, settings):
         tried = allocate(plan.spec, limits, placement, budgets)
         if tried.fits and (helper := limits.expert_cache_device):
@@ -84,7 +82,11 @@ def test_equals_exhaustive_search_on_small_cases(seed):
     homes = product(request.budgets(hardware), repeat=2 * layers + 1)
     placements = [placed(spec, layer_homes, head_home) for *layer_homes, head_home in homes]
     limits = Limits(plan.context, threads=plan.limits.threads, kv_type=request.kv_type)
-    settings = list(candidate_settings(cost_model(plan), limits, plan.predicted.workload))
+    settings = list(
+        candidate_settings(
+            cost_model(plan.spec, plan.hardware, plan.limits.threads), limits, plan.predicted.workload
+        )
+    )
     seconds = plan.predicted.seconds if plan.fits else float("inf")
     assert seconds == pytest.approx(least_seconds(plan, placements, settings), rel=0.01)
 

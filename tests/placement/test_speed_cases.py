@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-from placement.cost import CostModel
 from placement.plan import CPU, Limits
-from placement.rates import estimate_cpu_rates
+from placement.planner import cost_model
 from placement.workload import Workload
 from probes.profiles import load_profile
 from tests.support.specs import GPT_OSS_20B, QWEN3_30B_A3B, QWEN25_14B, make_gpu, make_hardware
@@ -26,17 +25,13 @@ EXPERT_SWEEPS = {
     ),
     "gpt-oss-20b": (
         GPT_OSS_20B,
-        [(10, 44.79, 340.6), (12, 42.62, 295.53), (12, 38.45, 299.87), (14, 32.73, 263.09), (16, 33.83, 241.94),
-         (24, 21.0, 164.28)],
+        [(10, 44.79, 340.6), (12, 42.62, 295.53), (12, 38.45, 299.87), (14, 32.73, 263.09),
+         (16, 33.83, 241.94), (24, 21.0, 164.28)],
     ),
 }  # fmt: skip
 GPT_OSS_CPU_ONLY_TPS = 15.57
 RTX_3070_TI = make_hardware(make_gpu(8, 550, link_gbps=26.06), cores=6, read_gbps=25.85)
 LAYER_WORKLOAD, EXPERT_WORKLOAD = Workload(32, 256, 0), Workload(128, 32, 0)
-
-
-def cost_model(spec, hardware):
-    return CostModel(spec, hardware, estimate_cpu_rates(hardware.cpu, hardware.cpu.cores))
 
 
 def by_gpu_layers(spec, count):
@@ -67,7 +62,7 @@ def fitted_errors(costs, placements, measured_tps, workload, phase):
 
 
 def layer_sweep_errors():
-    costs = cost_model(QWEN25_14B, load_profile("rtx5060ti-i7-8700"))
+    costs = cost_model(QWEN25_14B, load_profile("rtx5060ti-i7-8700"), threads=6)
     placements = [by_gpu_layers(QWEN25_14B, count) for count, _ in LAYER_SWEEP]
     measured = np.array([tps for _, tps in LAYER_SWEEP])
     unfitted = [costs.predict(Limits(4096), placement, LAYER_WORKLOAD).decode_tps for placement in placements]
@@ -78,7 +73,9 @@ def expert_sweep_errors(name, phase):
     spec, points = EXPERT_SWEEPS[name]
     placements = [by_cpu_experts(spec, point[0]) for point in points]
     measured = [point[1 if phase == "decode" else 2] for point in points]
-    return fitted_errors(cost_model(spec, RTX_3070_TI), placements, measured, EXPERT_WORKLOAD, phase)
+    return fitted_errors(
+        cost_model(spec, RTX_3070_TI, threads=6), placements, measured, EXPERT_WORKLOAD, phase
+    )
 
 
 def test_a_layer_sweep_follows_from_its_ends():
@@ -99,5 +96,7 @@ def test_an_expert_sweep_follows_from_its_fastest_point_and_the_cpu_alone():
     spec, points = EXPERT_SWEEPS["gpt-oss-20b"]
     placements = [*(by_cpu_experts(spec, point[0]) for point in points), dict.fromkeys(spec.parts, CPU)]
     measured = [*(point[1] for point in points), GPT_OSS_CPU_ONLY_TPS]
-    errors = fitted_errors(cost_model(spec, RTX_3070_TI), placements, measured, EXPERT_WORKLOAD, "decode")
+    errors = fitted_errors(
+        cost_model(spec, RTX_3070_TI, threads=6), placements, measured, EXPERT_WORKLOAD, "decode"
+    )
     assert abs(errors).max() < 0.15
