@@ -66,6 +66,13 @@ def atomic_load(builder: Any, word: Any) -> Any:
 
 
 @_on_word
+def publish_word(builder: Any, word: Any, value: Any) -> Any:
+    """Whoever loads the value also sees every write before it."""
+    builder.store_atomic(value, word, "release", 8)
+    return value
+
+
+@_on_word
 def atomic_add(builder: Any, word: Any, amount: Any) -> Any:
     """Returns the value before, as do the two below."""
     return builder.atomic_rmw("add", word, amount, "seq_cst")

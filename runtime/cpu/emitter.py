@@ -163,7 +163,8 @@ class Emitter:
         return Value(self.builder, ir.VectorType(element, len(numbers))(list(numbers)))
 
     def stack(self, size_bytes: int) -> Pointer:
-        memory = cgutils.alloca_once(self.builder, ir.ArrayType(I8, size_bytes))
+        with self.builder.goto_entry_block():  # numba's alloca_once would zero it in every call
+            memory = self.builder.alloca(ir.ArrayType(I8, size_bytes))
         memory.align = CACHE_LINE
         return Pointer(Value(self.builder, self.builder.bitcast(memory, BYTES)))
 

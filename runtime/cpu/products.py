@@ -46,34 +46,27 @@ _product = PRODUCT.at
 
 
 def multiply(record: int, first: int, last: int, scratch: int) -> int:
+    """A unit is a tile for one group: an expert's tokens, or a block of the step's."""
     product = _product(record)
-    tokens, tiles = int32s(product.count)[0], matrix_at(product.matrices).tiles
+    tokens, tiles = int32s(product.count)[0], 0
+    for index in range(product.matrix_count if product.action == STORE else 1):
+        tiles += matrix_at(product.matrices + index * MATRIX_BYTES).tiles
+    # Experts add to the same rows, so one unit takes them all, in the order of their ids.
+    shared_rows = product.used and product.action == ADD
     if first == PREPARE:
-        busy_experts = _group_by_expert(record, tokens) if product.used else min(tokens, 1)
-        if product.action == GATE:
-            return busy_experts * tiles
-        for index in range(1, product.matrix_count):
-            tiles += matrix_at(product.matrices + index * MATRIX_BYTES).tiles
-        return tiles if busy_experts else 0
-    if product.action == STORE:
-        for index in range(product.matrix_count):
-            matrix = product.matrices + index * MATRIX_BYTES
-            tiles = matrix_at(matrix).tiles
-            _run(record, matrix, 0, max(first, 0), min(last, tiles), scratch)
-            first, last = first - tiles, last - tiles
-    elif product.action == GATE:
-        for group in range(first // tiles, (last - 1) // tiles + 1):
-            _run(
-                record,
-                product.matrices,
-                group,
-                max(first - group * tiles, 0),
-                min(last - group * tiles, tiles),
-                scratch,
-            )
-    else:  # experts add in the order of their ids, whatever else the step holds
-        for group in range(int32s(product.groups)[0] if product.used else 1):
+        groups = _group_by_expert(record, tokens) if product.used else -(-tokens // TOKEN_BLOCK)
+        return tiles * (min(groups, 1) if shared_rows else groups)
+    if shared_rows:
+        for group in range(int32s(product.groups)[0]):
             _run(record, product.matrices, group, first, last, scratch)
+        return 0
+    while first < last:
+        (group, tile), matrix = divmod(first, tiles), product.matrices
+        while tile >= matrix_at(matrix).tiles:
+            tile, matrix = tile - matrix_at(matrix).tiles, matrix + MATRIX_BYTES
+        count = min(last - first, matrix_at(matrix).tiles - tile)
+        _run(record, matrix, group, tile, tile + count, scratch)
+        first += count
     return 0
 
 
@@ -113,10 +106,13 @@ def _group_by_expert(record: int, tokens: int) -> int:
 def _run(record: int, matrix: int, group: int, first_tile: int, last_tile: int, scratch: int) -> None:
     """Some tiles of one matrix or expert, against all its tokens."""
     product, slots = _product(record), int64s(scratch + _SLOTS)
-    expert, start, end = 0, 0, np.int64(int32s(product.count)[0])
     if product.used:
         entry = int32s(product.groups + 12 * group)
         expert, start, end = entry[1], entry[2], entry[3]
+    else:
+        count = int32s(product.count)[0]
+        groups = -(-count // TOKEN_BLOCK)
+        expert, start, end = 0, count * group // groups, count * (group + 1) // groups
     while start < end:
         tokens = (end - start) // -((start - end) // TOKEN_BLOCK)  # blocks of equal size
         for token in range(tokens):

@@ -1,9 +1,11 @@
 """Persistent threads that run a recorded program without Python.
 
 A program is int64 pairs (kernel, record), ended by a zero kernel. `kernel(record, PREPARE, threads, scratch)`
-returns a count of work units, and `kernel(record, first, last, scratch)` does some of them. Threads claim
-units as they come free and wait for the work, never for each other, so a slow or absent thread holds up
-only what it has claimed. Whoever finishes an operation opens the next.
+returns a count of work units, and `kernel(record, first, last, scratch)` does some of them.
+
+Each member starts on its own run of the units, so that it reads memory as one stream, and then takes from
+the far ends of the others' runs. Members wait for the work, never for each other: a slow or absent thread
+holds up only what it has claimed. Whoever finishes an operation opens the next.
 """
 
 import ctypes
@@ -17,21 +19,33 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from placement.cpu_scratch import THREAD_BYTES
-from runtime.cpu.addresses import Record, atomic_add, atomic_load, call, compare_exchange, exchange, int64s
+from runtime.cpu.addresses import (
+    Record,
+    atomic_add,
+    atomic_load,
+    call,
+    compare_exchange,
+    exchange,
+    int64s,
+    publish_word,
+)
 from runtime.cpu.compiler import entry_point, inline, routine, target
 
 PREPARE = -1
 _SPINS = 10_000  # a few hundred microseconds: longer than the gap between two tokens
+_ROUNDS = 64  # operations after which member 0 returns to Python, which may have a signal to handle
 
-# Shared words, by offset. Those that change often have their own cache lines.
-_TICKET = 0  # units << 32 | first unclaimed unit
-_ENTRY = 8  # the open operation
-_UNFINISHED = 128  # its units that are not done
-_RUNNING, _CANCELLED, _CLOSED = 256, 264, 272
-_SETTINGS = 384
-_ASLEEP = 512  # for each thread
+# Shared words, by offset. Those that change often lie a line apart.
+_LINE = 128
+_OPENED, _ENTRY = 0, 8  # how many operations have been opened, and the latest
+_UNFINISHED = _LINE  # its units that are not done
+_RUNNING, _CANCELLED, _CLOSED, _SLEEPERS = (2 * _LINE + 8 * index for index in range(4))
+_SETTINGS = 3 * _LINE
+_RUNS = 4 * _LINE  # a line for each member: end << 32 | start of its unclaimed units
+_ASLEEP = 8  # within that line
 _TEAM = Record("threads scratch locks acquire release")
 _team = _TEAM.at
+_START, _WORK, _CLOSE = range(3)
 
 
 def _python_function(name: str, result: Any, *parameters: Any) -> Any:
@@ -43,7 +57,8 @@ class Team:
 
     def __init__(self, scratch: np.ndarray):
         threads = len(scratch)
-        self._words = np.zeros(_ASLEEP // 8 + threads, np.int64)
+        words = np.zeros((_RUNS + (threads + 1) * _LINE) // 8, np.int64)
+        self._words = words[-words.ctypes.data % _LINE // 8 :]
         self._shared = self._words.ctypes.data
         # CPython's plain locks need no GIL and exist on every system. A held one is where a member sleeps.
         acquire = _python_function("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
@@ -60,11 +75,10 @@ class Team:
             release=ctypes.cast(release, ctypes.c_void_p).value or 0,
         ).view(np.int64)
         self._words[_SETTINGS // 8 :][: len(settings)] = settings
+        self._scratch, self._program = scratch, np.empty(0)  # kept alive for as long as threads may use them
         self._command = entry_point(_command, 3)
         self._workers = [
-            threading.Thread(
-                target=self._serve, args=(member, scratch), name=f"offload-{member}", daemon=True
-            )
+            threading.Thread(target=self._serve, args=(member,), name=f"offload-{member}", daemon=True)
             for member in range(1, threads)
         ]
         for worker in self._workers:
@@ -72,6 +86,7 @@ class Team:
 
     def start(self, program: np.ndarray) -> None:
         self.finish()
+        self._program = program
         self._command(self._shared, _START, program.ctypes.data)
 
     def finish(self) -> None:
@@ -91,13 +106,10 @@ class Team:
             worker.join()
         for lock in self._locks.tolist():
             _python_function("PyThread_free_lock", None, ctypes.c_void_p)(lock)
+        self._scratch = np.empty(0)
 
-    def _serve(self, member: int, _scratch: np.ndarray) -> None:
+    def _serve(self, member: int) -> None:
         self._command(self._shared, _WORK, member)
-
-
-_START, _WORK, _CLOSE = range(3)
-_BATCHES = 200  # after this many, member 0 returns to Python, which may have a signal to handle
 
 
 def _command(shared: int, command: int, argument: int) -> int:
@@ -115,31 +127,40 @@ def _command(shared: int, command: int, argument: int) -> int:
 
 @routine
 def _work(shared: int, member: int) -> None:
-    team = _team(shared + _SETTINGS)
-    spins = batches = 0
-    while not _may_leave(shared, member):
-        ticket = atomic_load(shared + _TICKET)
-        first, left = ticket & 0xFFFFFFFF, _unclaimed(ticket)
-        if left:
-            # Large shares first keep memory streaming; small ones last let all finish together.
-            share = left if team.threads == 1 else max(1, left // (2 * team.threads))
-            if compare_exchange(shared + _TICKET, ticket, ticket + share) != ticket:
-                continue
-            entry = atomic_load(shared + _ENTRY)
+    threads, rounds = _team(shared + _SETTINGS).threads, 0
+    while not _may_leave(shared, member) and (member or rounds < _ROUNDS):
+        opened, rounds = atomic_load(shared + _OPENED), rounds + 1
+        for distance in range(threads):
+            _drain(shared, member, (member + distance) % threads)
+            if atomic_load(shared + _OPENED) != opened:
+                break
+        spins = 0
+        while atomic_load(shared + _OPENED) == opened and not _may_leave(shared, member):
+            spins += 1
+            if spins < _SPINS:
+                _pause()
+            else:
+                _sleep(shared, member, opened)
+
+
+@inline
+def _drain(shared: int, member: int, owner: int) -> None:
+    """Do what is unclaimed of one member's run, in shrinking shares so that all finish together."""
+    team, run, done, entry = _team(shared + _SETTINGS), shared + _RUNS + owner * _LINE, 0, 0
+    while True:
+        ends = atomic_load(run)
+        start, end = ends & 0xFFFFFFFF, ends >> 32
+        if start == end:
+            break
+        share = end - start if team.threads == 1 else (end - start + 2) // 3
+        first, claimed = (start, ends + share) if owner == member else (end - share, ends - (share << 32))
+        if compare_exchange(run, ends, claimed) == ends:
+            entry, done = atomic_load(shared + _ENTRY), done + share
             call(
                 int64s(entry)[0], int64s(entry)[1], first, first + share, team.scratch + member * THREAD_BYTES
             )
-            if atomic_add(shared + _UNFINISHED, -share) == share:
-                _open(shared, entry + 16, member)
-            spins, batches = 0, batches + 1
-            if member == 0 and batches == _BATCHES:
-                return
-        elif spins < _SPINS:
-            spins += 1
-            _pause()
-        else:
-            spins = 0
-            _sleep(shared, member)
+    if done and atomic_add(shared + _UNFINISHED, -done) == done:
+        _open(shared, entry + 16, member)
 
 
 @routine
@@ -152,7 +173,10 @@ def _open(shared: int, entry: int, member: int) -> None:
         units = call(kernel, record, PREPARE, team.threads, scratch)
         if units > 1:
             int64s(shared + _ENTRY)[0], int64s(shared + _UNFINISHED)[0] = entry, units
-            exchange(shared + _TICKET, units << 32)
+            for owner in range(team.threads):
+                start, end = units * owner // team.threads, units * (owner + 1) // team.threads
+                publish_word(shared + _RUNS + owner * _LINE, end << 32 | start)
+            atomic_add(shared + _OPENED, 1)
             _wake(shared, 0, min(units, team.threads))
             return
         if units == 1:
@@ -163,30 +187,27 @@ def _open(shared: int, entry: int, member: int) -> None:
 
 
 @inline
-def _unclaimed(ticket: int) -> int:
-    return (ticket >> 32) - (ticket & 0xFFFFFFFF)
-
-
-@inline
 def _may_leave(shared: int, member: int) -> bool:
     return atomic_load(shared + _CLOSED) == 1 if member else atomic_load(shared + _RUNNING) == 0
 
 
 @inline
-def _sleep(shared: int, member: int) -> None:
+def _sleep(shared: int, member: int, opened: int) -> None:
     """Whoever clears a member's flag settles its sleep: a waker by releasing the lock, or the member itself."""
-    team, flag = _team(shared + _SETTINGS), shared + _ASLEEP + 8 * member
+    team, flag = _team(shared + _SETTINGS), shared + _RUNS + member * _LINE + _ASLEEP
+    atomic_add(shared + _SLEEPERS, 1)
     exchange(flag, 1)
-    needed = _unclaimed(atomic_load(shared + _TICKET)) > 0 or _may_leave(shared, member)
+    needed = atomic_load(shared + _OPENED) != opened or _may_leave(shared, member)
     if not (needed and exchange(flag, 0)):
         call(team.acquire, int64s(team.locks)[member], 1)
+    atomic_add(shared + _SLEEPERS, -1)
 
 
 @inline
 def _wake(shared: int, first: int, last: int) -> None:
     team = _team(shared + _SETTINGS)
-    for member in range(first, last):
-        flag = shared + _ASLEEP + 8 * member
+    for member in range(first, last if atomic_load(shared + _SLEEPERS) else 0):
+        flag = shared + _RUNS + member * _LINE + _ASLEEP
         if atomic_load(flag) and exchange(flag, 0):
             call(team.release, int64s(team.locks)[member])
 
