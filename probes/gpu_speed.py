@@ -61,6 +61,8 @@ def measure_card(record: dict[str, Any]) -> dict[str, Any]:
     """The measured fields of `Gpu`. Context and buffer together stay within half of what was free."""
     device, uuid = torch.device(record["device"]), record["uuid"]
     before_bytes = nvml.read_free_bytes(uuid)
+    if device.index:  # or pinning memory could make a context on card 0, which may be full
+        torch.accelerator.set_device_index(device.index)
     now_bytes = free_bytes(record)
     allowed_bytes = min(now_bytes // 3, now_bytes - (before_bytes or 0) // 2 - 2**26)  # cuBLAS loads later
     rates: dict[str, Any] = measure_rates(device, min(_READ_BYTES, max(2**24, allowed_bytes)))
@@ -103,8 +105,12 @@ def measure_rates(device: torch.device, buffer_bytes: int) -> dict[str, float]:
             rates[f"{prefix}{name}_gbps"] = giga_rate(far.nbytes, copy)
 
     small_far, small_near = far[: _SMALL_COPY_BYTES // 2], pinned[: _SMALL_COPY_BYTES // 2]
-    latency_s = _best_seconds(lambda: (small_far.copy_(small_near, non_blocking=True), wait()), wait)
-    return rates | {"latency_us": round(latency_s * 1e6, 1)}
+
+    def cross() -> None:
+        small_far.copy_(small_near, non_blocking=True)
+        wait()
+
+    return rates | {"latency_us": round(_best_seconds(cross, wait) * 1e6, 1)}
 
 
 def _best_seconds(work: Callable[[], object], wait: Callable[[], None]) -> float:

@@ -43,9 +43,9 @@ class Table:
 
     def text(self, key: str, default: str | None = None) -> str:
         value = self.get(key, default)
-        if not isinstance(value, str) or not (value := " ".join(value.split())).isprintable():
-            raise self.wrong(key, "plain text in quotes")
-        return value
+        if not isinstance(value, str) or re.search(r"[\x00-\x08\x0e-\x1f\x7f-\x9f]", value):
+            raise self.wrong(key, "plain text in quotes, with no control characters")
+        return " ".join(value.split())
 
     def texts(self, key: str, default: tuple[str, ...]) -> tuple[str, ...]:
         values = self.get(key, default)

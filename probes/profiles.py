@@ -194,6 +194,8 @@ def _read_gpu(gpu: Table, index: int, estimated: bool) -> Gpu:
         raise gpu.error("speed", "is missing; give peak_read_gbps, the data sheet's memory bandwidth")
     peak_gbps = gpu.number("peak_read_gbps", *_VRAM_GBPS, 0)
     read_gbps = gpu.number("read_gbps", *_VRAM_GBPS, round(estimates.VRAM_EFFICIENCY * peak_gbps, 1))
+    if estimated and 0 < peak_gbps < read_gbps:
+        raise gpu.error("read_gbps", f"is {read_gbps:g}, above its peak_read_gbps of {peak_gbps:g}")
     link, card_link = gpu.link("pcie", (0, 0)), gpu.link("card_pcie", (0, 0))
     link_gbps = pcie_peak_gbps(*gpu.link("pcie", estimates.PCIE_LINK))
     upload_gbps = gpu.number("upload_gbps", *_LINK_GBPS, round(estimates.PCIE_EFFICIENCY * link_gbps, 2))

@@ -1,6 +1,9 @@
 """What `offload probe` shows: each measurement beside its theoretical limit, then the findings."""
 
+import os
+
 from rich.console import Group
+from rich.constrain import Constrain
 from rich.padding import Padding
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -17,6 +20,8 @@ def probe_view(hardware: Hardware) -> Group:
         parts += _gpu_section(gpu)
     if not hardware.gpus:
         parts += [_heading("GPU", "none in use: models run on the CPU"), Text()]
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        parts += [Text(plain(f"CUDA_VISIBLE_DEVICES={visible} hides any other card."), "dim"), Text()]
     if hardware.disk_read_gbps:
         seconds = 10 / hardware.disk_read_gbps
         parts += [
@@ -60,7 +65,7 @@ class _Rows:
         self.bar(label, format_bytes(free_bytes), share, f"{share:>4.0%} of {format_bytes(total_bytes)}")
 
     def indented(self) -> Padding:
-        return Padding(self._table, (0, 0, 1, 2))
+        return Padding(Constrain(self._table, 98), (0, 0, 1, 2))
 
 
 def _heading(title: str, *facts: object) -> Text:
