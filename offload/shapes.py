@@ -11,7 +11,7 @@ from runtime.families.settings import Settings
 from runtime.files.quantization_mixes import as_mix
 
 _FOLDER = Path(__file__).parent.parent / "configs" / "models"
-# A shape's [settings] table holds whatever else differs from the family's defaults, under config.json's names.
+# A shape's [settings] hold whatever else differs from the family's defaults, under config.json's names.
 _CONFIG_KEYS = {
     "model_type": "family",
     "num_hidden_layers": "layers",

@@ -1,23 +1,85 @@
 """From a MODEL argument to files on this machine, or to a spec for planning."""
 
-from os import PathLike
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from difflib import get_close_matches
 from pathlib import Path
 
-from offload.shapes import find_shape, shape_spec
+from offload.hub import hub_entry, hub_path
+from offload.ollama import ollama_path
+from offload.shapes import find_shape, shape_names, shape_spec
 from placement.spec import ModelSpec
+from probes.errors import ModelError, UsageError
+from runtime.families.settings import printable
 from runtime.files import entry_file
 from runtime.files.formats import read_spec
+from runtime.files.quantization import quantized_on_load
 from runtime.files.quantization_mixes import as_mix
 
+_OLLAMA_PREFIX = "ollama:"
+_NAME = r"\w(?:(?!--|\.\.)[\w.-]){0,94}\w|\w"  # the hub's rule for an owner or a repository
+_HUB_MODEL = re.compile(
+    rf"(?P<host>(?:https://)?(?:hf|huggingface)\.co/)?(?P<repo>(?P<owner>{_NAME})/(?:{_NAME}))/?(?::(?P<tag>[\w.-]+))?",
+    re.ASCII,
+)
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin", ".git")
 
-def fetch(model: str | PathLike[str]) -> Path:
-    path = Path(model).expanduser()
-    entry_file(path)
-    return path
+
+def fetch(model: str | os.PathLike[str]) -> Path:
+    """The GGUF file or the folder of a model, downloaded first if it is on the hub."""
+    if name := _name(model):
+        if hub_model := _hub_model(name):
+            return hub_path(*hub_model)
+        if shape := find_shape(name):
+            raise ModelError(f"{shape} is a shape for planning and has no weights; give a file or org/repo")
+    return _local_path(model)
 
 
-def describe(model: str | PathLike[str], quant: str | None = None) -> ModelSpec:
-    if isinstance(model, str) and not Path(model).exists() and (shape := find_shape(model)):
+def describe(model: str | os.PathLike[str], quant: str | None = None) -> ModelSpec:
+    """The spec, from headers alone. `quant` is as in loading where that is possible, and else a what-if."""
+    name = _name(model)
+    if name and (shape := find_shape(name)):
         return shape_spec(shape, quant)
-    spec = read_spec(entry_file(Path(model).expanduser()))
-    return as_mix(spec, quant) if quant else spec
+    if name and (hub_model := _hub_model(name)):
+        spec = read_spec(hub_entry(*hub_model))
+    else:
+        spec = read_spec(entry_file(_local_path(model, shapes=shape_names())))
+    if quant is None:
+        return spec
+    with suppress(UsageError):
+        return quantized_on_load(spec, quant)
+    return as_mix(spec, quant)
+
+
+def _name(model: str | os.PathLike[str]) -> str | None:
+    """The argument, if it could be a name: a file or folder that exists always wins."""
+    if not isinstance(model, str | os.PathLike) or not os.fspath(model).strip():
+        raise UsageError("name a model: a GGUF file, a folder, org/repo, org/repo:Q4_K_M or ollama:NAME")
+    return model.strip() if isinstance(model, str) and not os.path.lexists(model) else None
+
+
+def _hub_model(name: str) -> tuple[str, str | None] | None:
+    """Repository and tag, unless the name is more likely a mistyped path."""
+    if not (found := _HUB_MODEL.fullmatch(name)):
+        return None
+    looks_local = found["repo"].lower().endswith(_FILE_SUFFIXES) or Path(found["owner"]).is_dir()
+    return None if looks_local and not (found["host"] or found["tag"]) else (found["repo"], found["tag"])
+
+
+def _local_path(model: str | os.PathLike[str], shapes: Sequence[str] = ()) -> Path:
+    name = _name(model)
+    if name and name.lower().startswith(_OLLAMA_PREFIX):
+        return ollama_path(name[len(_OLLAMA_PREFIX) :].strip())
+    path = Path(os.path.expanduser(name or model))  # noqa: PTH111 (pathlib raises for an unknown user)
+    if os.path.exists(path):  # noqa: PTH110 (pathlib raises for a name that is too long)
+        return path
+    nearby = [*shapes]
+    with suppress(OSError, ValueError):
+        nearby += [str(neighbour) for neighbour in path.parent.iterdir()]
+    close = get_close_matches(str(path), nearby, n=1, cutoff=0.8)
+    hint = f"; did you mean {printable(close[0])}?" if close else ""
+    if shapes and not close and path.parent == Path() and not path.name.lower().endswith(_FILE_SUFFIXES):
+        hint = f"; the shapes known by name are {', '.join(shapes)}"
+    raise ModelError(f"no such file or folder: {printable(str(path))}{hint}")

@@ -1,4 +1,4 @@
-"""The model families. Each maps a GGUF header or a config.json to a Design, which one builder turns into a spec."""
+"""The model families. Each maps a GGUF header or a config.json to a Design, from which a spec is built."""
 
 from probes.errors import ModelError
 from runtime.families.design import Family

@@ -192,7 +192,7 @@ class _Parser:
             raise self._damaged(f"its header claims {end:,} bytes, and the limit is {MAX_HEADER_BYTES:,}")
         if end > self._file.size:
             raise ModelError(
-                f"{self._file.path} is cut off in its header, after {self._file.size:,} bytes; download it again"
+                f"{self._file.path} is cut off in its header, at {self._file.size:,} bytes; download it again"
             )
         self._buffer += self._file.read(held, max(end - held, held))
 

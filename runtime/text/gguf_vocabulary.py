@@ -124,7 +124,7 @@ def _merges_by_score(
 def _bpe(
     settings: Settings,
     tokens: list[str],
-    merges: list[tuple[str, ...]] | list[tuple[str, str]],
+    merges: list[tuple[str, str]],
     **options: object,
 ) -> tokenizers.Tokenizer:
     ids = dict(

@@ -7,7 +7,7 @@ import tokenizers
 
 from runtime.families.settings import Settings
 
-# A GGUF file names at most three stop tokens, and many name one. These end an answer in any model that has them.
+# Many GGUF files name only one stop token. These end an answer in any model that has them.
 END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>")
 _SAMPLING_RANGES = {
     "temperature": (0, 100),

@@ -65,7 +65,7 @@ _WORDS = ("Ġthe", "Ġand", "Ġof", "Ġis", "ĠĠ", "Hello", "Ġworld", "user", 
 def save_checkpoint(
     folder, family="llama", *, dtype=torch.float32, sharded=False, seed=0, **config_overrides
 ):
-    """Write a Hugging Face folder. Returns the model in float32, with exactly the saved weights."""
+    """Write a Hugging Face folder. Returns the model in float32, with the saved weights."""
     settings = _COMMON | FAMILIES[family][1] | config_overrides
     config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(settings)))
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()

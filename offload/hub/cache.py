@@ -1,0 +1,40 @@
+"""The Hugging Face cache, which other tools share: models--ORG--NAME/snapshots/COMMIT/FILE."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from offload.hub.choice import choose_gguf, gguf_models
+from probes.errors import ModelError
+from runtime.files.formats import CONFIG_NAME
+from runtime.files.gguf_header import shard_names
+from runtime.files.model_file import LocalFile
+from runtime.files.safetensors_header import weight_files
+from runtime.text.folder_vocabulary import TOKENIZER_NAME
+
+
+def repo_cache(repo: str) -> Path:
+    """The hub ignores letter case in names, so a folder made under another spelling counts."""
+    root, name = Path(constants.HF_HUB_CACHE), "models--" + repo.replace("/", "--")
+    spellings = (folder for folder in sorted(root.glob("models--*")) if folder.name.lower() == name.lower())
+    return root / name if (root / name).exists() else next(spellings, root / name)
+
+
+def cached_model(repo: str, tag: str | None) -> LocalFile | None:
+    """The newest whole copy. A file gets its name in a snapshot only once it is complete."""
+    snapshots = sorted(
+        repo_cache(repo).glob("snapshots/*"), key=lambda path: path.stat().st_mtime, reverse=True
+    )
+    for snapshot in snapshots if tag is None else ():
+        config = LocalFile(snapshot / CONFIG_NAME)
+        with suppress(ModelError):
+            if config.path.is_file() and config.beside(TOKENIZER_NAME) and weight_files(config):
+                return config
+    whole = {
+        name: LocalFile(snapshot / name)
+        for snapshot in reversed(snapshots)
+        for name in gguf_models([path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")])
+        if all((snapshot / shard).is_file() for shard in shard_names(name))
+    }
+    return whole[chosen] if (chosen := choose_gguf(gguf_models(whole), tag)) else None
