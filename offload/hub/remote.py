@@ -41,7 +41,7 @@ class RemoteFile:
     def stream(self, start: int, end: int) -> Iterator[bytes]:
         if start >= end:
             return
-        url = hf_hub_url(self.repo, self.name, revision=self.commit, endpoint=constants.ENDPOINT)
+        url = hf_hub_url(self.repo, self.name, revision=self.commit)
         headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
         timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
         with get_session().stream(

@@ -56,8 +56,8 @@ RUNNABLE = ("llama", "granite", "granitemoe", "qwen2", "qwen3", "qwen3_moe")
 
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 CHAT_TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 _WORDS = ("Ġthe", "Ġand", "Ġof", "Ġis", "ĠĠ", "Hello", "Ġworld", "user", "assistant", "system", "ing")
 

@@ -1,0 +1,176 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from huggingface_hub import constants
+
+from offload.hub.choice import choose_gguf, gguf_models
+from offload.sources import describe, fetch
+from probes.errors import ModelError
+from runtime.files import open_checkpoint
+from tests.support.fake_hub import GATED_REPO, REPO, FakeHub
+from tests.support.tiny_models import save_checkpoint, write_gguf
+
+MIB = 2**20
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    """The files of a safetensors repository, and of a GGUF one."""
+    folder, quantized = tmp_path_factory.mktemp("folder"), tmp_path_factory.mktemp("gguf")
+    save_checkpoint(folder, sharded=True, vocab_size=16000)
+    (quantized / "Q8_0").mkdir()
+    write_gguf(folder, quantized / "Q8_0" / "tiny-Q8_0.gguf", "Q8_0", shard_tensors=12)
+    write_gguf(folder, quantized / "tiny.q4_0.gguf", "Q4_0")
+    return [
+        {path.relative_to(root).as_posix(): path.read_bytes() for path in root.rglob("*") if path.is_file()}
+        for root in (folder, quantized)
+    ]
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch, published):
+    with FakeHub() as server:
+        server.files = dict(published[1])
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_folder_comes_without_its_extras_and_then_needs_no_network(hub, published, capsys):
+    hub.files |= published[0] | {
+        "pytorch_model.bin": b"x",
+        "onnx/model.safetensors": b"x",
+        "modeling.py": b"x",
+    }
+
+    folder = fetch(REPO)
+
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == published[0]
+    assert (printed := capsys.readouterr()).out == "" and "Downloading" in printed.err
+    hub.requests = 0
+    assert fetch(REPO) == fetch(f"hf.co/{REPO.upper()}") == folder
+    assert describe(REPO).name == "Tiny"
+    assert hub.requests == 0
+
+
+@pytest.mark.parametrize("lost", ["tokenizer.json", "model-00002-*"])
+def test_a_folder_that_lacks_a_file_is_completed(hub, published, lost):
+    hub.files = published[0]
+    (path := next(fetch(REPO).glob(lost))).unlink()
+    fetch(REPO)
+    assert path.read_bytes() == published[0][path.name]
+
+
+def test_a_tag_brings_all_shards_and_no_tag_says_what_it_chose(hub, capsys):
+    assert fetch(REPO).name == "tiny.q4_0.gguf"
+    assert "Using tiny.q4_0.gguf" in capsys.readouterr().err
+    first = fetch(f"{REPO}:q8_0")
+    assert open_checkpoint(first).spec.embedding.type == "Q8_0"
+    hub.requests = 0
+    assert (fetch(f"{REPO}:Q8_0"), fetch(REPO).name, hub.requests) == (first, "tiny.q4_0.gguf", 0)
+
+
+@pytest.mark.parametrize("kind", [0, 1], ids=["safetensors", "gguf"])
+def test_describe_reads_only_headers(hub, published, kind):
+    hub.files = published[kind]
+    spec = describe(REPO)
+    assert sum(count for *_, count in hub.sent) <= MIB
+    assert spec == open_checkpoint(fetch(REPO)).spec
+
+
+def test_an_unknown_architecture_is_refused_before_its_weights(hub):
+    hub.files = {"m.gguf": hub.files["tiny.q4_0.gguf"].replace(b"llama", b"mamba")}
+    with pytest.raises(ModelError, match="architecture 'mamba'"):
+        fetch(REPO)
+    assert hub.sent == [("m.gguf", 0, MIB)]
+
+
+def test_a_model_for_planning_only_is_not_downloaded(hub, tmp_path):
+    save_checkpoint(tmp_path, "gemma3_text")
+    hub.files = {"m.gguf": write_gguf(tmp_path, tmp_path / "m.gguf").read_bytes()}
+    with pytest.raises(ModelError, match="cannot run it"):
+        fetch(REPO)
+    assert hub.sent == [("m.gguf", 0, MIB)]
+
+
+def test_an_interrupted_download_resumes(hub):
+    content, hub.fail_at = hub.files["tiny.q4_0.gguf"], 2 * MIB
+    with pytest.raises(ModelError, match="resumes"):
+        fetch(REPO)
+    hub.fail_at = None
+    assert fetch(REPO).read_bytes() == content
+    assert hub.sent[-1] == ("tiny.q4_0.gguf", 2 * MIB, len(content) - 2 * MIB)
+
+
+def test_a_garbled_download_is_not_kept(hub):
+    hub.garble_last_byte = True
+    with pytest.raises(ModelError, match="checksum"):
+        fetch(REPO)
+    hub.garble_last_byte = False
+    assert fetch(REPO).read_bytes() == hub.files["tiny.q4_0.gguf"]
+
+
+def test_two_launches_download_once(hub):
+    content = hub.files["tiny.q4_0.gguf"]
+    with ThreadPoolExecutor(2) as pool:
+        assert [path.read_bytes() for path in pool.map(fetch, [REPO, REPO])] == [content, content]
+    assert [count for *_, count in hub.sent if count > MIB] == [len(content)]
+
+
+def test_each_failure_names_its_cause(hub, monkeypatch, tmp_path):
+    for model, cause in (
+        ("owner/nothing", "no such file, folder or hub model"),
+        (GATED_REPO, "gated"),
+        (f"{REPO}:Q6_K", r"no Q6_K file; it has .*tiny\.q4_0\.gguf"),
+    ):
+        with pytest.raises(ModelError, match=cause):
+            fetch(model)
+    (tmp_path / "cache").write_text("a file where the folder should be")
+    with pytest.raises(ModelError, match="cannot write to"):
+        fetch(REPO)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ModelError, match="HF_HUB_OFFLINE"):
+        fetch(REPO)
+
+
+@pytest.mark.parametrize(
+    "model", ["models/tiny.gguf", "mine/tiny", "./a/b", "a/b/c", "~nobody9/x", "tiny", "x" * 999]
+)
+def test_a_mistyped_path_is_not_sent_to_the_hub(hub, tmp_path, monkeypatch, model):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine").mkdir()
+    with pytest.raises(ModelError, match="no such file or folder"):
+        fetch(model)
+    assert hub.requests == 0
+
+
+@pytest.mark.parametrize(
+    ("tag", "chosen"),
+    [
+        (None, "m-Q4_K_M.gguf"),
+        ("f16", "m-F16.gguf"),
+        ("q4_k_xl", "m-UD-Q4_K_XL.gguf"),
+        ("Q6_K", "Q6_K/m-00001-of-00002.gguf"),
+        ("m-BF16.gguf", "m-BF16.gguf"),
+        ("Q4_K", None),
+        ("F32", None),
+    ],
+)
+def test_which_file_a_tag_means(tag, chosen):
+    names = [
+        "mmproj-F32.gguf",
+        "m-BF16.gguf",
+        "m-F16.gguf",
+        "m-UD-Q4_K_XL.gguf",
+        "m-Q4_K_M.gguf",
+        "README.md",
+    ]
+    names += ["Q6_K/m-00002-of-00002.gguf", "Q6_K/m-00001-of-00002.gguf"]
+    assert choose_gguf(gguf_models(names), tag) == chosen
