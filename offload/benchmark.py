@@ -22,7 +22,7 @@ from probes import machine
 from probes.errors import ContextError
 from probes.hardware import Hardware
 from probes.ram import read_ram
-from runtime.rates import measure_rates, remember_rates
+from runtime.rates import measure_rates, remember_rates, remembered_rates
 
 log = logging.getLogger("offload")
 
@@ -39,7 +39,7 @@ class Speeds(NamedTuple):
 class Round(NamedTuple):
     predicted: Speeds
     measured: Speeds
-    rates: Rates | None  # None if the CPU computes nothing
+    rates: Rates | None  # None if they were not measured
 
 
 @dataclass(frozen=True)
@@ -110,15 +110,13 @@ def compare(model: Model, workload: Workload, rounds: int, on_stage: Callable[[s
 
     on_stage(f"Reading the first {workload.depth:,} tokens" if workload.depth else "Warming up")
     run(1, 2)  # leaves the prefix in the cache
-    results = []
+    known, results = remembered_rates(plan.spec, hardware.cpu, threads), []
     for index in range(rounds):
         on_stage(f"Round {index + 1} of {rounds}")
         prefill = run(workload.prompt_tokens, 1)
-        rates = (
-            measure_rates(plan.spec, threads, read_ram().available_bytes) if computes_on_cpu(plan) else None
-        )
+        rates = measure_rates(plan.spec, threads, _spare_ram_bytes(plan)) if computes_on_cpu(plan) else None
         decode = run(1, workload.new_tokens + 1)
-        model_says = cost_model(plan.spec, hardware, threads, rates).predict(
+        model_says = cost_model(plan.spec, hardware, threads, rates or known).predict(
             plan.limits, plan.placement, workload
         )
         predicted = _speeds(model_says.decode_tps, model_says.prefill_tps, workload)
@@ -148,6 +146,10 @@ def _require_context(workload: Workload, context: int) -> None:
             f"this benchmark needs {needed_context(workload):,} tokens of context and there are {context:,}; "
             "raise --context, or lower --depth, --prompt-tokens or --new-tokens"
         )
+
+
+def _spare_ram_bytes(plan: Plan) -> int:
+    return min(plan.cpu.budget_bytes - plan.cpu.total_bytes, read_ram().available_bytes)
 
 
 def _speeds(decode_tps: float, prefill_tps: float, workload: Workload) -> Speeds:

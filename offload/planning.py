@@ -68,12 +68,13 @@ def _plan_here(spec: ModelSpec, hardware: Hardware, request: Request, measure_ra
     cpu, threads = hardware.cpu, choose_threads(spec, hardware, request)
     known = rates.remembered_rates(spec, cpu, threads)
     made = best_plan(spec, hardware, request, known)
-    if measure_rates and made.fits and computes_on_cpu(made) and not rates.covers(known, spec):
-        known = rates.measure_rates(spec, threads, request.budgets(hardware)[CPU])
-        rates.remember_rates(known, spec, cpu, threads)
-        made = best_plan(spec, hardware, request, known)
+    if measure_rates and made.fits and computes_on_cpu(made) and not rates.are_fresh(spec, cpu, threads):
+        measured = rates.measure_rates(spec, threads, made.cpu.budget_bytes - made.cpu.bytes_of("overhead"))
+        if measured:
+            rates.remember_rates(measured, spec, cpu, threads)
+            known, made = measured, best_plan(spec, hardware, request, measured)
     basis = "From probed bandwidths and typical kernel efficiencies"
-    if rates.covers(known, spec):
+    if known and rates.main_types(spec)[0] in known.kernels:
         basis = "From probed bandwidths and the measured rates of the CPU's kernels"
     if made.predicted and (correction := remembered_correction(made, hardware)):
         made = replace(made, predicted=made.predicted.scaled(correction.prefill, correction.decode))

@@ -20,8 +20,9 @@ class Timings(NamedTuple):
     many_tokens: Timing
 
 
-def fit_rates(large: Mapping[str, Timings], small: Timings) -> Rates:
-    """`large` has, for each kernel, work that is nearly all that kernel's. `small` is mostly overhead.
+def fit_rates(large: Mapping[str, Timings], small: Timings, experts: Timing) -> Rates:
+    """`large` has, for each kernel, work that is nearly all that kernel's. `small` is mostly overhead,
+    and `experts` is one token through small experts.
 
     Each figure governs one timing and touches the others little, so adjusting them in turn settles quickly.
     """
@@ -39,4 +40,5 @@ def fit_rates(large: Mapping[str, Timings], small: Timings) -> Rates:
         work, seconds = small.many_tokens
         unexplained = seconds - work.seconds(replace(rates, value_ns=0.0))
         rates = replace(rates, value_ns=max(unexplained, 0) / work.values * 1e9)
-    return rates
+    unexplained = experts.seconds - experts.work.seconds(rates)
+    return replace(rates, expert_tile_ns=max(unexplained, 0) / experts.work.expert_tiles * 1e9)

@@ -133,6 +133,10 @@ class Plan:
         return self.limits.context
 
     @property
+    def cpu(self) -> DevicePlan:
+        return next(device for device in self.devices if device.name == CPU)
+
+    @property
     def fits(self) -> bool:
         return all(device.total_bytes <= device.budget_bytes for device in self.devices)
 

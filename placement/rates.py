@@ -32,13 +32,14 @@ class Rates:
     kernels: Mapping[str, Roofline]  # products by weight type, and ATTENTION
     value_ns: float  # for each activation that an operation reads or writes
     operation_us: float  # the fixed cost of each operation
+    expert_tile_ns: float = 0.0  # for each tile of an expert in use, which lies apart from the one before
 
     def overridden_by(self, measured: "Rates") -> "Rates":
         return replace(measured, kernels={**self.kernels, **measured.kernels})
 
 
 # Quantized products multiply in int8. This is their arithmetic relative to the core's float32 rate.
-INT8_SPEEDUP = {"avx512_vnni": 2.5, "avx_vnni": 2.5, "neon_dot": 2.5, "avx2": 1.7}
+INT8_SPEEDUP = {"avx512_vnni": 2.8, "avx_vnni": 2.5, "neon_dot": 2.5, "avx2": 1.6}
 PORTABLE_SPEEDUP = 0.3
 
 
@@ -52,10 +53,10 @@ def estimate_cpu_rates(cpu: Cpu, threads: int) -> Rates:
     bandwidth_gbps, gflops = 0.85 * read_gbps(cpu, threads), cores * cpu.core_gflops
     int8_speedup = max((INT8_SPEEDUP.get(name, 0) for name in cpu.instruction_sets), default=0)
     quantized = Roofline(bandwidth_gbps, gflops * (int8_speedup or PORTABLE_SPEEDUP))
-    floating = Roofline(bandwidth_gbps, 0.7 * gflops)
+    floating = Roofline(bandwidth_gbps, 0.9 * gflops)
     kernels = {name: quantized if kind.quantized else floating for name, kind in WEIGHT_TYPES.items()}
-    kernels[ATTENTION] = Roofline(0.8 * bandwidth_gbps, 0.6 * gflops)
-    return Rates(kernels, value_ns=0.5 / cores, operation_us=3.0)
+    kernels[ATTENTION] = Roofline(0.8 * bandwidth_gbps, 0.75 * gflops)
+    return Rates(kernels, value_ns=0.2 / cores, operation_us=3.0, expert_tile_ns=40 / cores)
 
 
 def estimate_gpu_rates(gpu: Gpu) -> Rates:

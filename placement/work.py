@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from placement.kv_types import KV_TYPES
 from placement.rates import ATTENTION, Rates
 from placement.spec import Attention, Block, FeedForward, Head, Tensor, tensors_of
+from placement.weight_types import tile_count
 
 
 @dataclass(frozen=True)
@@ -12,10 +13,12 @@ class Work:
     kernels: tuple[tuple[str, float, float], ...] = ()  # (a key of Rates.kernels, bytes read, flops)
     values: float = 0  # activations read or written
     operations: int = 0
+    expert_tiles: float = 0
 
     def seconds(self, rates: Rates) -> float:
         kernels = sum(rates.kernels[name].seconds(size, flops) for name, size, flops in self.kernels)
-        return kernels + self.values * rates.value_ns / 1e9 + self.operations * rates.operation_us / 1e6
+        small_ns = self.values * rates.value_ns + self.expert_tiles * rates.expert_tile_ns
+        return kernels + small_ns / 1e9 + self.operations * rates.operation_us / 1e6
 
 
 def shape_of(block: Block) -> tuple[object, ...]:
@@ -42,10 +45,11 @@ def work_of(block: Block, tokens: int, depth: float, kv_type: str) -> Work:
             weights = [linear.weight for linear in (block.gate, block.up, block.down)]
             used = block.router.used if block.router else 1
             products = [_product(weight, tokens, used) for weight in weights]
-            if block.router:
-                products.append(_product(block.router.scores.weight, tokens))
-            values = used * sum(weight.rows + weight.columns for weight in weights)
-            return Work(tuple(products), tokens * values, 5 if block.router else 3)
+            values = tokens * used * sum(weight.rows + weight.columns for weight in weights)
+            if not block.router:
+                return Work(tuple(products), values, 3)
+            tiles = sum(_experts_read(weight, tokens, used) * tile_count(weight.rows) for weight in weights)
+            return Work((*products, _product(block.router.scores.weight, tokens)), values, 5, tiles)
         case Head():
             weight = block.output.weight
             return Work((_product(weight, tokens),), tokens * (weight.rows + weight.columns), 3)
@@ -71,6 +75,10 @@ def kv_bytes(attention: Attention, tokens: float, kv_type: str) -> float:
 
 
 def _product(weight: Tensor, tokens: int, used: int = 1) -> tuple[str, float, float]:
-    """Of a stack, each token uses `used` experts. They are taken to be chosen evenly and independently."""
-    share_read = 1 - (1 - used / weight.experts) ** tokens
-    return weight.type, share_read * weight.packed_bytes, 2 * tokens * used * weight.rows * weight.columns
+    read_bytes = _experts_read(weight, tokens, used) / weight.experts * weight.packed_bytes
+    return weight.type, read_bytes, 2 * tokens * used * weight.rows * weight.columns
+
+
+def _experts_read(stack: Tensor, tokens: int, used: int) -> float:
+    """Each token's `used` experts are taken to be chosen evenly and independently."""
+    return stack.experts * (1 - (1 - used / stack.experts) ** tokens)

@@ -1,7 +1,8 @@
 """The measured rates of the CPU's kernels, remembered for each machine. Reading them needs no numba."""
 
+import time
 from collections import Counter
-from dataclasses import replace
+from dataclasses import asdict
 
 from placement.rates import ATTENTION, Rates, Roofline
 from placement.spec import ModelSpec, tensors_of
@@ -10,6 +11,8 @@ from probes.hardware import Cpu
 from runtime.fingerprint import kernel_fingerprint
 
 MINOR_SHARE = 0.01  # a type with fewer of the model's weights, such as a router's, is left to the estimate
+FRESH_SECONDS = 24 * 3600  # so that rates measured on a busy machine do not stay
+LEAST_SPARE_BYTES = 256 << 20  # in less, the trials would be timing the processor's caches
 
 
 def remembered_rates(spec: ModelSpec, cpu: Cpu, threads: int) -> Rates | None:
@@ -17,26 +20,34 @@ def remembered_rates(spec: ModelSpec, cpu: Cpu, threads: int) -> Rates | None:
     if not (entry := read_cached("rates", machine_key(cpu, threads))):
         return None
     known = entry["kernels"]
-    kernels = {name: Roofline(*known[key]) for name, key in _entry_keys(spec).items() if key in known}
-    return Rates(kernels, entry["value_ns"], entry["operation_us"])
+    kernels = {
+        name: Roofline(*known[key]["roofline"]) for name, key in _entry_keys(spec).items() if key in known
+    }
+    return Rates(kernels, **entry["overheads"])
 
 
-def covers(rates: Rates | None, spec: ModelSpec) -> bool:
-    return rates is not None and rates.kernels.keys() >= _entry_keys(spec).keys()
+def are_fresh(spec: ModelSpec, cpu: Cpu, threads: int) -> bool:
+    """Whether every kernel that `spec` relies on has been measured lately."""
+    entry = read_cached("rates", machine_key(cpu, threads))
+    times = {key: kernel["measured_at"] for key, kernel in entry["kernels"].items()} if entry else {}
+    return all(0 <= time.time() - times.get(key, 0) < FRESH_SECONDS for key in _entry_keys(spec).values())
 
 
-def measure_rates(spec: ModelSpec, threads: int, spare_bytes: int) -> Rates:
-    """Takes about a second once the kernels are compiled, and less than half of `spare_bytes`."""
+def measure_rates(spec: ModelSpec, threads: int, spare_bytes: int) -> Rates | None:
+    """Takes under a second once the kernels are compiled. None if RAM is too short for a true result."""
+    if spare_bytes < LEAST_SPARE_BYTES:
+        return None
     from runtime.rate_trials import run_trials
 
-    return run_trials(main_types(spec), spec.layers[0].attention, threads, spare_bytes)
+    return run_trials(main_types(spec), spec.layers[0].attention, threads, spare_bytes // 2)
 
 
 def remember_rates(rates: Rates, spec: ModelSpec, cpu: Cpu, threads: int) -> None:
-    key, names = machine_key(cpu, threads), _entry_keys(spec)
-    earlier = read_cached("rates", key) or {"kernels": {}}
-    kernels = earlier["kernels"] | {names[name]: roofline for name, roofline in rates.kernels.items()}
-    write_cached("rates", key, vars(replace(rates, kernels=kernels)))
+    key, names, overheads = machine_key(cpu, threads), _entry_keys(spec), asdict(rates)
+    kernels = (read_cached("rates", key) or {"kernels": {}})["kernels"]
+    for name, roofline in overheads.pop("kernels").items():
+        kernels[names[name]] = {"roofline": roofline, "measured_at": time.time()}
+    write_cached("rates", key, {"kernels": kernels, "overheads": overheads})
 
 
 def machine_key(cpu: Cpu, threads: int) -> list[object]:
