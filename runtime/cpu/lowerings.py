@@ -28,7 +28,13 @@ class Lowering:
 
 
 _AVX2 = Lowering(
-    "avx2", frozenset({"avx2", "fma", "f16c"}), "madd", 8, (2, 2, 1, 1), (4, 4, 2, 2, 2, 2), (4, 2)
+    "avx2",
+    frozenset({"avx2", "fma", "f16c"}),
+    "madd",
+    8,
+    (4, 2, 2, 1, 1, 1, 1, 1),
+    (4, 4, 2, 2, 2, 2),
+    (5, 2),
 )
 _NEON = Lowering("neon_dot", frozenset({"dotprod"}), "sdot", 4, (4, 4, 2, 2), (8, 8, 4, 4, 4), (4, 4))
 _NATIVE = (

@@ -12,7 +12,7 @@ from placement.spec import Linear, Tensor
 from placement.step_layout import Field, Rows, step_layout
 from placement.weight_types import SLAB, tile_count
 from probes.errors import ModelError
-from runtime.cpu import attention, products, rows
+from runtime.cpu import attention, bands, embedding, products, routing, rows
 from runtime.cpu.compiler import callback
 from runtime.cpu.generated import attention_kernel, product_kernel
 from runtime.cpu.lowerings import Lowering
@@ -59,17 +59,17 @@ class Program:
             case Attend():
                 self._attend(operation)
             case Route(kind, scores, Routing(router, ids, weights)):
-                record = rows.ROUTE(
+                record = routing.ROUTE(
                     count=self._count(kind), scores=self._addresses[scores], experts=router.scores.weight.rows,
                     used=router.used, normalized=router.normalized, ids=self._addresses[ids],
                     weights=self._addresses[weights],
                 )  # fmt: skip
-                self._call(record, rows.route_rows)
-            case Gate(kind, x, gate, up, out, routing):
+                self._call(record, routing.route_rows)
+            case Gate(kind, x, gate, up, out, routed):
                 target = self._written(out, gate.weight.rows, plain=False)
-                self._product(products.GATE, kind, x, ((gate, None), (up, None)), routing, out=target)
-            case AddProduct(kind, x, linear, scale, out, routing):
-                self._product(products.ADD, kind, x, ((linear, out),), routing, scale=scale)
+                self._product(products.GATE, kind, x, ((gate, None), (up, None)), routed, out=target)
+            case AddProduct(kind, x, linear, scale, out, routed):
+                self._product(products.ADD, kind, x, ((linear, out),), routed, scale=scale)
 
     def _call(self, record: np.ndarray, *kernels: Callable[..., int]) -> None:
         address = self._keep(record)
@@ -112,19 +112,20 @@ class Program:
 
     def _matrix(self, linear: Linear, out: str | None) -> np.ndarray:
         weight, kind, lowering = linear.weight, linear.weight.weight_type, self._lowering
-        slabs = kind.block // SLAB
-        return products.MATRIX(
+        slabs, blocks = kind.block // SLAB, weight.columns // kind.block
+        most_blocks = bands.CHUNK_COLUMNS // (kind.block if kind.quantized else kind.file_block_bytes // 2)
+        return bands.MATRIX(
             weights=self._tensor(weight),
             bias=self._tensor(linear.bias),
             out=self._addresses[out] if out else 0,
             rows=weight.rows,
             tiles=tile_count(weight.rows),
             tile_bytes=kind.tile_bytes(weight.columns),
-            blocks=weight.columns // kind.block,
+            blocks=blocks,
             block_bytes=kind.tile_block_bytes,
             quantized=kind.quantized,
-            chunk_blocks=products.CHUNK_COLUMNS
-            // (kind.block if kind.quantized else kind.file_block_bytes // 2),
+            stream_blocks=max(1, round(bands.STREAM_BYTES / kind.tile_block_bytes)),
+            chunk_blocks=-(-blocks // -(-blocks // most_blocks)),  # chunks of equal size
             block_input_bytes=slabs * SLAB_RECORD_BYTES if kind.quantized else 4,
             step_bytes=kind.tile_block_bytes // (slabs or 1),
             kernel=product_kernel(kind, lowering),
@@ -133,21 +134,19 @@ class Program:
         )
 
     def _product(
-        self, action: int, kind: Rows, x: str, targets: Sequence[tuple[Linear, str | None]], routing: Routing | None,
+        self, action: int, kind: Rows, x: str, targets: Sequence[tuple[Linear, str | None]], routed: Routing | None,
         **fields: Any,
     ) -> None:  # fmt: skip
         weights = [linear.weight for linear, _ in targets]
-        if routing:
+        if routed:
             fields |= {
                 "experts": weights[0].experts,
-                "used": routing.router.used,
-                "ids": self._addresses[routing.ids],
-                "expert_weights": self._addresses[routing.weights],
+                "used": routed.router.used,
+                "ids": self._addresses[routed.ids],
+                "expert_weights": self._addresses[routed.weights],
                 "groups": self._addresses["expert_groups"],
             }
-        operand = self._read(
-            kind, x, weights, routing.router.used if routing and action == products.ADD else 1
-        )
+        operand = self._read(kind, x, weights, routed.router.used if routed and action == products.ADD else 1)
         matrices = self._keep(np.concatenate([self._matrix(linear, out) for linear, out in targets]))
         record = products.PRODUCT(
             action=action,
@@ -161,7 +160,7 @@ class Program:
 
     def _embed(self, operation: Embed) -> None:
         kind = operation.table.weight_type
-        record = products.EMBED(
+        record = embedding.EMBED(
             count=self._count(Rows.TOKENS),
             token_ids=self._field(self._layout.token_ids),
             matrix=self._keep(self._matrix(Linear(operation.table), operation.out)),
@@ -173,7 +172,7 @@ class Program:
             bias, largest = byte_range(kind, self._lowering)
             record[["terms", "group", "has_min"]] = term_count(kind), kind.group, kind.has_min
             record[["bias", "signed"]] = bias, largest is None
-        self._call(record, products.embed_rows)
+        self._call(record, embedding.embed_rows)
 
     def _attend(self, operation: Attend) -> None:
         block, layout, addresses = operation.attention, self._layout, self._addresses

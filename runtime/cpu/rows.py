@@ -5,7 +5,7 @@ import numpy as np
 from placement.cpu_scratch import SLAB_RECORD_BYTES
 from placement.weight_types import SLAB
 from runtime.cpu import slabs
-from runtime.cpu.addresses import Record, float32s, int32s
+from runtime.cpu.addresses import Record, int32s
 from runtime.cpu.compiler import inline, routine
 from runtime.cpu.slabs import Slab
 from runtime.cpu.team import PREPARE
@@ -58,34 +58,4 @@ def copy_rows(record: int, first: int, last: int, _scratch: int) -> int:
             if copy.weight:
                 values = values * scale * slabs.load_first(copy.weight + 4 * column, columns - column)
             publish(copy.out, row, column, values)
-    return 0
-
-
-ROUTE = Record("count scores experts used normalized ids weights")
-_route = ROUTE.at
-
-
-def route_rows(record: int, first: int, last: int, _scratch: int) -> int:
-    route = _route(record)
-    if first == PREPARE:
-        return int32s(route.count)[0]
-    for row in range(first, last):
-        scores = float32s(route.scores + 4 * row * route.experts)
-        ids, weights = (
-            int32s(route.ids + 4 * row * route.used),
-            float32s(route.weights + 4 * row * route.used),
-        )
-        for expert in range(route.experts):  # insertion into the best so far
-            rank = min(expert, route.used)
-            while rank and scores[expert] > scores[ids[rank - 1]]:
-                if rank < route.used:
-                    ids[rank] = ids[rank - 1]
-                rank -= 1
-            if rank < route.used:
-                ids[rank] = expert
-        best, mass = scores[ids[0]], np.float32(0)
-        for index in range(route.used if route.normalized else route.experts):
-            mass += np.exp(scores[ids[index] if route.normalized else index] - best)
-        for rank in range(route.used):
-            weights[rank] = np.exp(scores[ids[rank]] - best) / mass
     return 0

@@ -103,13 +103,8 @@ class _Prefetcher:
     def fetch(self, most_bytes: int) -> None:
         address = self._address.get()
         for offset in range(0, -(-most_bytes // self._passes), CACHE_LINE):
-            (Pointer(address) + offset).prefetch(HINT)
+            (Pointer(address) + offset).prefetch()
         self._address.set(address + self._step)
-
-
-import os
-
-HINT = int(os.environ.get("HINT", 3))
 
 
 def _quantized_pass(
