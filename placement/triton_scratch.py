@@ -9,6 +9,7 @@ PARTIALS = "triton_partials"  # sums that a second launch adds up in a fixed ord
 EXPERT_TILES = "triton_expert_tiles"  # a count of tiles, then the slots of each tile
 SPLIT_FLOATS = 1 << 20  # work is split only as far as its partial sums fit in this
 MAX_TOKEN_TILE = 64
+MAX_ROW_BLOCK = 128  # partial sums are padded to whole blocks of rows
 
 
 def buffers(spec: ModelSpec, blocks: list[Block], limits: Limits) -> Iterator[Buffer]:
@@ -16,7 +17,8 @@ def buffers(spec: ModelSpec, blocks: list[Block], limits: Limits) -> Iterator[Bu
     for block in blocks:
         if isinstance(block, FeedForward) and block.router:
             slots = limits.chunk * block.router.used
-            partial_floats = max(partial_floats, slots * spec.hidden_size)
+            width = -(-spec.hidden_size // MAX_ROW_BLOCK) * MAX_ROW_BLOCK
+            partial_floats = max(partial_floats, slots * width)
             tile_words = max(tile_words, slots + block.gate.weight.experts * MAX_TOKEN_TILE)
     yield Buffer(PARTIALS, "scratch", "float32", (partial_floats,))
     yield Buffer(EXPERT_TILES, "scratch", "int32", (1 + tile_words,))

@@ -1,0 +1,5 @@
+"""The operations as Triton kernels on packed weights."""
+
+from runtime.gpu.triton_kernels.launches import TritonKernels
+
+__all__ = ["TritonKernels"]

@@ -1,0 +1,43 @@
+"""Prepares a fresh process to run Triton kernels on the CPU. Must come before Triton's first import."""
+
+import os
+import warnings
+
+
+def start_interpreter():
+    os.environ["TRITON_INTERPRET"] = "1"
+    import numpy as np
+    import torch
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore", RuntimeWarning)  # NaN in lanes that are masked
+    builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+
+    # The interpreter truncates to bfloat16 and multiplies its bits as integers. Do as the hardware does.
+    def widened(value):
+        if value.dtype.scalar != tl.bfloat16:
+            return value
+        return handle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def create_fp_trunc(self, value, dtype):
+        if dtype.scalar != tl.bfloat16:
+            return self.cast_impl(value, dtype)
+        rounded = torch.tensor(value.data).bfloat16().view(torch.uint16)
+        return handle(rounded.numpy(), tl.bfloat16)
+
+    dot = builder.create_dot
+    builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+    builder.create_fp_ext = lambda self, value, dtype: self.cast_impl(widened(value), dtype)
+    builder.create_fp_trunc = create_fp_trunc
+
+    # It gives a comparison the type of its operands, which shows when a scalar one is broadcast.
+    splat = builder.create_splat
+    builder.create_splat = lambda self, shape, value: splat(
+        self, shape, handle(value.data, tl.int1) if value.data.dtype == bool else value
+    )
+
+    # It also patches the language anew for each call within a kernel, which would be most of its time.
+    interpreter._patch_lang(tl.standard.sum.fn)  # that module sees `tl.core`; a launch patches `tl`
+    interpreter.InterpretedFunction.__call__ = lambda self, *args, **options: self.rewrite()(*args, **options)
