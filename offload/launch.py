@@ -16,7 +16,7 @@ def load(model: str | os.PathLike[str], *, progress: "Progress | None" = None, *
     """Probe the machine, plan, and load `model`: a GGUF file, a Hugging Face folder, org/repo or ollama:NAME.
 
     The options are those of the command line: context, vram, ram, reserve, gpu_layers, kv_type, quant,
-    parallel and threads. `progress(stage, share)` is called as loading goes on.
+    parallel, kv_tokens and threads. `progress(stage, share)` is called as loading goes on.
     """
     from offload.model import Model
     from offload.sources import fetch

@@ -31,6 +31,7 @@ class Options:
     kv_type: str  # a key of KV_TYPES
     quant: str | None  # in upper case
     parallel: int
+    kv_tokens: int | None  # of KV, shared by the parallel requests
     threads: int | None
     hardware: str | None  # a profile's name or path
 
@@ -46,6 +47,7 @@ class Options:
         parallel: int = 1,
         threads: int | None = None,
         hardware: str | os.PathLike[str] | None = None,
+        kv_tokens: int | str | None = None,
         **unknown: object,
     ):
         if unknown:
@@ -60,6 +62,7 @@ class Options:
             kv_type=_kv_type(kv_type),
             quant=None if quant is None else str(quant).strip().upper(),
             parallel=_whole("--parallel", parallel, 1, MOST_PARALLEL),
+            kv_tokens=None if kv_tokens is None else parse_tokens("--kv-tokens", kv_tokens),
             threads=None if threads is None else _whole("--threads", threads, 1, MOST_THREADS),
             hardware=None if hardware is None else str(hardware),
         )

@@ -42,6 +42,7 @@ def make_plan(spec: ModelSpec, options: Options, *, measure_rates: bool = False)
         gpu_layers=options.gpu_layers,
         kv_type=options.kv_type,
         parallel=options.parallel,
+        kv_tokens=options.kv_tokens,
         threads=options.threads,
     )
     if options.hardware is None:

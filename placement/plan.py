@@ -47,7 +47,7 @@ class Limits:
     """The sizes that buffers are made for."""
 
     context: int  # tokens of one sequence
-    parallel: int = 1  # sequences that can each fill the context at once
+    parallel: int = 1  # sequences in one step
     chunk: int = 512  # tokens in one step
     logit_rows: int = 16  # tokens in one pass of the head
     threads: int = 1
@@ -58,6 +58,8 @@ class Limits:
     # Spare VRAM of `expert_cache_device` that holds copies of recently used RAM experts.
     expert_cache_bytes: int = 0
     expert_cache_device: str | None = None
+    # The KV that all sequences share, never less than one context. None gives each the whole context.
+    kv_tokens: int | None = None
 
     @property
     def sequence_pages(self) -> int:
@@ -65,7 +67,10 @@ class Limits:
 
     @property
     def pages(self) -> int:
-        return self.sequence_pages * self.parallel
+        whole = self.sequence_pages * self.parallel
+        if self.kv_tokens is None:
+            return whole
+        return min(whole, max(self.sequence_pages, -(-self.kv_tokens // PAGE_TOKENS)))
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ def cost_model(spec: ModelSpec, hardware: Hardware, threads: int, measured: Rate
 
 def might_fit(spec: ModelSpec, hardware: Hardware, request: Request, context: int) -> bool:
     """False if weights and KV alone are more than all budgets together. Far quicker than a plan."""
-    limits = Limits(context, request.parallel, chunk=1, kv_type=request.kv_type)
+    limits = Limits(context, request.parallel, chunk=1, kv_type=request.kv_type, kv_tokens=request.kv_tokens)
     buffers = {buffer for part, block in spec.parts.items() for buffer in part_buffers(part, block, limits)}
     return sum(buffer.size_bytes for buffer in buffers) <= sum(request.budgets(hardware).values())
 
@@ -99,7 +99,9 @@ def default_contexts(spec: ModelSpec) -> list[int]:
 
 def _plan_for(costs: CostModel, hardware: Hardware, request: Request, context: int, threads: int) -> Plan:
     spec, budgets = costs.spec, request.budgets(hardware)
-    limits = Limits(context, request.parallel, threads=threads, kv_type=request.kv_type)
+    limits = Limits(
+        context, request.parallel, threads=threads, kv_type=request.kv_type, kv_tokens=request.kv_tokens
+    )
     workload = request.workload or Workload.typical(context)
     settings = list(candidate_settings(costs, limits, workload, request.gpu_layers))
     if choice := search(costs, budgets, settings, workload, request.gpu_layers):

@@ -7,7 +7,7 @@ import numpy as np
 
 from placement.cost import CostModel
 from placement.memory import kv_buffer, part_buffers
-from placement.plan import CPU, Plan, Reason
+from placement.plan import CPU, PAGE_TOKENS, Plan, Reason
 from placement.rates import read_gbps
 from placement.request import Request, vram_margin_bytes
 from placement.spec import Attention, PartKind
@@ -55,6 +55,11 @@ def _context(plan: Plan, request: Request) -> str:
         if request.context
         else f"by default; the model was trained for {plan.spec.trained_context:,}"
     )
+    if limits.pages < limits.sequence_pages * limits.parallel:
+        return (
+            f"{limits.context:,} tokens, {origin}. {limits.parallel} requests share {limits.kv_type} KV "
+            f"for {limits.pages * PAGE_TOKENS:,} tokens (--kv-tokens); when it is full, the newest waits."
+        )
     layers = ((part, block) for part, block in plan.spec.parts.items() if isinstance(block, Attention))
     slot_bytes = sum(kv_buffer(part, block, replace(limits, parallel=1)).size_bytes for part, block in layers)
     return (

@@ -27,6 +27,7 @@ class Request:
     parallel: int = 1
     threads: int | None = None
     workload: Workload | None = None
+    kv_tokens: int | None = None
 
     def budgets(self, hardware: Hardware) -> dict[str, int]:
         """The most that a plan may put on each device."""

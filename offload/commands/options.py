@@ -31,6 +31,9 @@ GpuLayers = Annotated[
 KvType = Annotated[str, _option("--kv-type", "TYPE", "The attention cache: f16, or the lossy fp8, q8 or q4.")]
 Quant = Annotated[str | None, _option("--quant", "TYPE", "Quantize a 16-bit checkpoint, such as to Q8_0.")]
 Parallel = Annotated[int, _option("--parallel", "N", "Requests at once, each with the whole context.")]
+KvTokens = Annotated[
+    str | None, _option("--kv-tokens", "N", "KV that parallel requests share; never less than one context.")
+]
 Threads = Annotated[int | None, _option("--threads", "N", "CPU threads.")]
 Hardware = Annotated[
     str | None, _option("--hardware", "NAME|FILE", "Plan for another machine, such as rtx3060.")

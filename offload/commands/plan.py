@@ -15,6 +15,7 @@ def plan(
     kv_type: options.KvType = "f16",
     quant: options.Quant = None,
     parallel: options.Parallel = 1,
+    kv_tokens: options.KvTokens = None,
     threads: options.Threads = None,
     hardware: options.Hardware = None,
     as_json: options.Json = False,
@@ -36,6 +37,7 @@ def plan(
         kv_type=kv_type,
         quant=quant,
         parallel=parallel,
+        kv_tokens=kv_tokens,
         threads=threads,
         hardware=hardware,
     )
