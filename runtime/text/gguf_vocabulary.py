@@ -24,6 +24,7 @@ class _Kind(IntEnum):
     UNKNOWN = 2
     CONTROL = 3
     USER_DEFINED = 4
+    UNUSED = 5
 
 
 def gguf_vocabulary(file: ModelFile) -> Vocabulary:
@@ -33,6 +34,8 @@ def gguf_vocabulary(file: ModelFile) -> Vocabulary:
     settings.expect("remove_extra_whitespaces", False)
     tokens = _strings(settings, "tokens")
     kinds = settings.items("token_type", int, len(tokens)) or (_Kind.NORMAL,) * len(tokens)
+    # Padding such as [PAD151700] has no text.
+    tokens = ["" if kind == _Kind.UNUSED else token for token, kind in zip(tokens, kinds, strict=True)]
     if settings.text("model") == "llama":
         settings = settings.with_defaults(_SENTENCEPIECE_IDS)
         backend, adds_bos = _sentencepiece(settings, tokens, kinds), True

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -24,7 +25,7 @@ def tiny(tmp_path_factory):
 def test_a_shape_has_about_the_parameters_of_its_name(name):
     spec = describe(name)
     tensors = {tensor for block in spec.parts.values() for tensor in tensors_of(block)}
-    billions = next(int(word[:-1]) for word in name.split("-") if word[:-1].isdigit() and word[-1] == "b")
+    billions = float(re.search(r"-([\d.]+)b", name)[1])
     assert sum(tensor.elements for tensor in tensors) / 1e9 == pytest.approx(billions, rel=0.06)
     assert spec.name == f"{name} ({'MXFP4' if name.startswith('gpt-oss') else 'Q4_K_M'})"
 

@@ -11,11 +11,12 @@ from huggingface_hub import hf_hub_download
 
 from probes.errors import ModelError, UsageError
 from runtime.text import load_tokenizer
-from tests.support.tiny_models import finish_gguf, save_tokenizer
+from tests.support.tiny_models import finish_gguf, save_checkpoint, save_tokenizer, write_gguf
 
 FRAGMENTS = (
-    "the", "Hello", "WORLD", "camelCase", "import", "it's", "I'LL", "café", "cafe\u0301", "Ærø", "日本語", "한국어",
-    "привет", "नमस्ते", "🦙", "👩\u200d👩\u200d👧", "7", "2024", "1234567", "3.14", "½", " ", " ", " ", "  ", "   ",
+    "the", "Hello", "WORLD", "camelCase", "import", "it's", "I'LL", "café", "cafe\u0301", "Ærø",
+    "日本語", "한국어", "привет", "नमस्ते", "🦙", "👩\u200d👩\u200d👧",
+    "7", "2024", "1234567", "3.14", "½", " ", " ", " ", "  ", "   ",
     " " * 21, "\n", "\n\n", "\r\n", "\t", "\xa0", ".", "...", "!?", "(", "/", "+=", "$", "`", "。",
 )  # fmt: skip
 _random = random.Random(0)
@@ -53,7 +54,7 @@ def peer_encoder(path):
 
 @pytest.fixture(scope="module")
 def greedy_bpe():
-    """Trained without word splitting, so that its merges cross every boundary that a wrong split would miss."""
+    """Trained without word splitting, so that its merges cross any boundary that a wrong split misses."""
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
@@ -167,6 +168,12 @@ def test_any_tokens_stream_as_the_library_decodes_them(tmp_path):
         assert decode(tokenizer, ids) == reference.decode(ids)
     with pytest.raises(UsageError, match="not valid Unicode"):
         tokenizer.encode("caf\udce9")
+
+
+def test_both_formats_give_each_row_of_the_head_the_same_text(tmp_path):
+    save_checkpoint(tmp_path)
+    both = load_tokenizer(tmp_path), load_tokenizer(write_gguf(tmp_path, tmp_path / "m.gguf"))
+    assert decode(both[0], range(330)) == decode(both[1], range(330))
 
 
 def test_gguf_bos_stop_tokens_and_sampling(tmp_path, greedy_bpe):
