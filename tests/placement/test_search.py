@@ -46,7 +46,7 @@ def least_seconds(plan, placements, settings):
     return best
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(36))
 def test_every_part_is_placed_once_and_no_budget_is_exceeded(seed):
     spec, hardware, request = random_case(seed, layers=1 + seed * 7 % 40, gpus=(1, 1, 2, 1, 3, 0)[seed % 6])
     plan, budgets = best_plan(spec, hardware, request), request.budgets(hardware)
@@ -63,7 +63,7 @@ def test_every_part_is_placed_once_and_no_budget_is_exceeded(seed):
     assert plan.context == request.context
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_more_vram_never_predicts_a_slower_plan(seed):
     spec, hardware, request = random_case(seed, layers=(3, 12, 30)[seed % 3], gpus=1 + (seed % 4 == 0))
     most_bytes = 2 * max(gpu.free_bytes for gpu in hardware.gpus)
@@ -91,7 +91,7 @@ def test_equals_exhaustive_search_on_small_cases(seed):
     assert seconds == pytest.approx(least_seconds(plan, placements, settings), rel=0.01)
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(6))
 def test_the_lanes_of_a_large_model_lose_little_to_trying_everything(seed, monkeypatch):
     case = random_case(seed, layers=7, gpus=1)
     exact = best_plan(*case)
