@@ -41,7 +41,7 @@ class Route:
 
 class Executor:
     def __init__(self, plan: Plan, cpu: "CpuDevice", accelerators: Mapping[str, Accelerator], step: Step):
-        """Once the devices hold their weights, call `prepare`; then `run`."""
+        """With accelerators, `prepare` must follow the loading of weights and come before `run`."""
         self.plan, self._cpu, self._accelerators, self._step = plan, cpu, accelerators, step
         self._devices: dict[str, Device] = {CPU: cpu, **accelerators}
         self._streams = {rows: cpu.array(name) for rows, name in STREAMS.items()}
@@ -70,8 +70,6 @@ class Executor:
         Layers that repeat another's kernels, and the CPU's layers, are left out of the largest step: they
         would take time and need no more VRAM. Leaves arbitrary values in the first pages of KV.
         """
-        if not self._accelerators:
-            return
         for layer in self._experts.values():
             layer.fill()
         self._wait(self._resident)  # before another lane can write to a slot
@@ -100,9 +98,8 @@ class Executor:
         return hits / chosen if chosen else None
 
     def close(self) -> None:
-        self._experts.clear()
-        self._streams.clear()
-        self._resident = self._streamed = Route([])
+        if self._devices:
+            del self._experts, self._streams, self._step, self._resident, self._streamed  # views of RAM
         while self._devices:
             self._devices.popitem()[1].close()  # the CPU last: the others have pinned its memory
 

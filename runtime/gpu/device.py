@@ -43,7 +43,7 @@ def _explained(
             if is_out_of_memory(error):
                 raise OutOfVramError(self._name) from error
             if isinstance(error, torch.AcceleratorError):
-                cause = str(error).partition("\n")[0]
+                cause = _first_line(error)
                 raise OffloadError(
                     f"{self._name} failed ({cause}); try again, or use --gpu-layers 0"
                 ) from error
@@ -66,8 +66,7 @@ class GpuDevice:
         self._bytes: dict[str, torch.Tensor] = {}
         self._tensors: dict[str, torch.Tensor] = {}
         self._programs: list[Program] = []
-        self._kernels: Kernels = TorchKernels(plan)
-        self._fast: Kernels | None = None
+        self._kernels: list[Kernels] = [TorchKernels(plan)]  # the last is in use
         self._check: KernelCheck | None = None
         self._captures = False
         try:
@@ -127,8 +126,9 @@ class GpuDevice:
         return self._driver.reached(mark)
 
     def end_trial(self) -> None:
-        if self._check and self._fast and self._check.conclude():
-            self._kernels, self._captures = self._fast, True
+        if self._check and not self._check.conclude():
+            self._kernels.pop()
+            self._captures = False
         self._check = None
 
     def close(self) -> None:
@@ -151,9 +151,10 @@ class GpuDevice:
             self._bytes[buffer.name] = arena[offset : offset + buffer.size_bytes]
             self._tensors[buffer.name] = _shaped(self._bytes[buffer.name], buffer)
         self._pin(plan, host_arena)
-        self._fast = self._driver.fast_kernels(plan)
-        if self._fast:
-            self._check = KernelCheck(self._name, self._driver, self._fast, self._kernels)
+        if fast := self._driver.fast_kernels(plan):
+            self._check = KernelCheck(self._name, self._driver, fast, self._kernels[0], self._capture)
+            self._kernels.append(fast)
+            self._captures = True
 
     def _pin(self, plan: Plan, host_arena: np.ndarray) -> None:
         """Pin all of the CPU's arena if its weights travel, and otherwise only the scratch at its end."""
@@ -177,18 +178,19 @@ class GpuDevice:
     def _launch(self, program: Program, step: Step, tokens: int) -> None:
         def work() -> None:
             for operation in program.operations:
-                self._kernels.launch(operation, program.tensors, step, tokens)
+                self._kernels[-1].launch(operation, program.tensors, step, tokens)
 
         self._driver.run(work)
-        if self._captures and tokens <= GRAPH_TOKENS:
-            try:
-                program.replays[tokens] = self._driver.capture(work)
-            except RuntimeError as error:  # the step itself has run
-                self._captures = False
-                cause = str(error).partition("\n")[0]
-                log.warning(
-                    "%s could not capture a graph (%s); short steps will be slower", self._name, cause
-                )
+        if tokens <= GRAPH_TOKENS and (replay := self._capture(work)):
+            program.replays[tokens] = replay
+
+    def _capture(self, work: Work) -> Work | None:
+        try:
+            return self._driver.capture(work) if self._captures else None
+        except RuntimeError as error:  # the work itself has run, and can go on running without a graph
+            self._captures, cause = False, _first_line(error)
+            log.warning("%s could not capture a graph (%s); short steps will be slower", self._name, cause)
+            return None
 
     def _release(self) -> None:
         for program in self._programs:
@@ -196,7 +198,8 @@ class GpuDevice:
             program.replays.clear()
         self._bytes.clear()
         self._tensors.clear()
-        del self._kernels, self._check  # the reference keeps tables on the device
+        self._kernels.clear()  # plain torch keeps small tables on the device
+        self._check = None
         self._driver.close()
 
 
@@ -207,3 +210,7 @@ def _shaped(memory: torch.Tensor, buffer: Buffer) -> torch.Tensor:
 def _host(array: np.ndarray) -> torch.Tensor:
     """Plain bytes on both sides make a copy one cudaMemcpyAsync, with no temporary."""
     return torch.from_numpy(np.frombuffer(array, np.uint8))
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]

@@ -3,7 +3,7 @@
 import numpy as np
 
 DECAY = 0.95  # of an expert's heat at each token
-MARGIN = 1.0  # the lead in heat that pays for an upload
+MARGIN = 2.0  # the lead in heat that pays for an upload
 
 
 class ExpertPolicy:

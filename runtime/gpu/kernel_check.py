@@ -6,7 +6,7 @@ Each kind of launch is compared once for a card, driver and version of everythin
 import copy
 import hashlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,7 @@ import torch
 
 from probes.cache import cache_folder, read_cached, write_cached
 from runtime.device import Lane
-from runtime.gpu.driver import Driver, is_out_of_memory
+from runtime.gpu.driver import Driver, Work, is_out_of_memory
 from runtime.gpu.kernels import Kernels
 from runtime.gpu.operands import results_of, rows_of, signature
 from runtime.operations import AddProduct, Attend, Operation
@@ -28,8 +28,16 @@ TOLERANCE = 0.03  # of the result's norm; the fast kernels round their inputs to
 
 
 class KernelCheck:
-    def __init__(self, name: str, driver: Driver, fast: Kernels, reference: Kernels):
+    def __init__(
+        self,
+        name: str,
+        driver: Driver,
+        fast: Kernels,
+        reference: Kernels,
+        capture: Callable[[Work], Work | None],
+    ):
         self._name, self._driver, self._fast, self._reference = name, driver, fast, reference
+        self._capture = capture
         sources = sorted((Path(__file__).parent / "triton_kernels").glob("*.py"))
         self._key = driver.identity(), hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
         verdict = read_cached(CACHE_NAME, self._key) or {"passed": [], "fault": None}
@@ -111,9 +119,13 @@ class KernelCheck:
             for name in results:
                 before[name].zero_()
         driver.run(fast)  # compiles, and appends the keys and values of every row
-        replay = driver.capture(fast)
+        driver.synchronize(Lane.COMPUTE)
+        replay = self._capture(fast)
         restore()
-        replay()
+        if replay:
+            replay()
+        else:
+            driver.run(fast)
         actual = read()
         restore()
         driver.run(lambda: self._reference.launch(operation, tensors, shortened, tokens))

@@ -43,19 +43,17 @@ class RandomModel:
         return allocate(self.spec, replace(LIMITS, **limits), placement, budgets)
 
     def load(self, where, gpus=None, **limits):
-        executor = load(self.checkpoint, self.plan(where, **limits), gpus)
-        executor.prepare()
-        return closing(executor)
+        return closing(load(self.checkpoint, self.plan(where, **limits), gpus))
 
     @cached_property
     def cpu_logits(self):
         with self.load("c" * len(self.spec.parts)) as executor:
             return converse(executor)
 
-    def error(self, executor):
+    def error(self, executor, over_rows=np.max):
         """How far the conversation's logits are from those of the CPU alone. NaN counts as infinite."""
         difference = np.nan_to_num(np.abs(converse(executor) - self.cpu_logits), nan=np.inf)
-        return difference.max() / np.sqrt(np.mean(self.cpu_logits**2))
+        return over_rows(difference.max(axis=1)) / np.sqrt(np.mean(self.cpu_logits**2))
 
 
 @cache

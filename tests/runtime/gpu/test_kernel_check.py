@@ -1,0 +1,104 @@
+"""Fast kernels are used only if they agree with plain torch on the card at hand."""
+
+import logging
+
+import pytest
+import torch
+
+from runtime.gpu.operands import results_of
+from runtime.operations import AddProduct, Attend, Embed, Gate, Gather, Norm, Project, Route
+from tests.support.split_models import ROUNDING, mixture
+from tests.support.virtual_gpu import CapturableKernels, VirtualDriver, VirtualGpus
+
+pytestmark = pytest.mark.split
+
+
+@pytest.fixture(autouse=True)
+def _first_launch(verdicts, caplog):
+    verdicts.clear()
+    caplog.set_level(logging.WARNING, "offload")
+    yield
+    verdicts.clear()
+
+
+def faulty(kind, fault, at_tokens=None):
+    class Faulty(CapturableKernels):
+        faults = 0
+
+        def launch(self, operation, tensors, step, tokens):
+            if not isinstance(operation, kind) or at_tokens not in (None, tokens):
+                return super().launch(operation, tensors, step, tokens)
+            Faulty.faults += 1
+            if isinstance(fault, Exception):
+                raise fault
+            if fault is not None:
+                super().launch(operation, tensors, step, tokens)
+                tensors[list(results_of(operation))[-1]].mul_(fault)
+            return None
+
+    return Faulty
+
+
+def run(kernels):
+    gpus = VirtualGpus(kernels=kernels, watched=False)
+    with mixture().load("000000", gpus) as executor:
+        captures = gpus.count("captures")
+        gpus.reset_counters()
+        assert mixture().error(executor) < ROUNDING
+    return captures, gpus.count("replays")
+
+
+@pytest.mark.parametrize("fault", [1.1, None], ids=["wrong", "idle"])
+@pytest.mark.parametrize("kind", [Embed, Gather, Norm, Project, Attend, Route, Gate, AddProduct])
+def test_any_wrong_kernel_leads_to_plain_torch_and_a_note(kind, fault, caplog):
+    assert run(faulty(kind, fault))[1] == 0
+    (note,) = caplog.messages
+    assert "plain torch" in note and kind.__name__ in note
+
+
+@pytest.mark.parametrize("tokens", [1, 4, 32])
+def test_a_kernel_that_gives_nan_for_one_size_of_step_is_found(tokens, caplog):
+    run(faulty(Gate, torch.nan, tokens))
+    assert f"Gate of {tokens} tokens" in caplog.text
+
+
+def test_a_graph_that_replays_nothing_is_found(monkeypatch, caplog):
+    monkeypatch.setattr(VirtualDriver, "capture", lambda self, work: lambda: None)
+    run(CapturableKernels)
+    assert "plain torch" in caplog.text
+
+
+def test_right_kernels_are_checked_once_for_each_driver(monkeypatch, caplog):
+    first, second = run(CapturableKernels), run(CapturableKernels)
+    monkeypatch.setattr(VirtualDriver, "identity", lambda self: "a newer driver")
+    assert run(CapturableKernels) == first
+    assert first[0] > 20 and second[0] == 2  # only the two segments' own graphs
+    assert first[1] == second[1] > 0
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("fault", "tried_again"),
+    [
+        (2.0, False),
+        (torch.AcceleratorError("illegal memory access"), False),
+        (OSError("no C compiler"), True),
+    ],
+)
+def test_a_fault_is_remembered_unless_it_may_have_been_mended(fault, tried_again, caplog):
+    kernels = faulty(Attend, fault)
+    run(kernels)
+    kernels.faults = 0
+    run(kernels)
+    assert bool(kernels.faults) == tried_again
+    assert len(caplog.messages) == 2
+
+
+def test_a_failed_capture_costs_only_speed(monkeypatch, caplog):
+    def refuse(self, work):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(VirtualDriver, "capture", refuse)
+    run(CapturableKernels)
+    (note,) = caplog.messages
+    assert "could not capture a graph" in note
