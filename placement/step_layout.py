@@ -34,7 +34,13 @@ class StepLayout(NamedTuple):
     token_ids: Field
     positions: Field
     sequences: Field  # each token's row of `page_tables`
-    page_tables: Field  # [sequence][position // PAGE_TOKENS]; the same for every layer
+    page_tables: Field  # [sequence][position // PAGE_TOKENS]; the same for every layer without a window
+    # The same for layers with a window, which have their own pages. Entries wholly before it are stale.
+    window_tables: Field
+    state_sources: (
+        Field  # [sequence]: the slot of recurrent state that its first token continues; -1 for zeros
+    )
+    state_targets: Field  # [token]: the slot that gets the state after it, possibly the source; -1 for none
     rotations: Field  # float32 [token][rope][cosines, sines][pair]
 
     @property
@@ -48,7 +54,9 @@ def step_layout(spec: ModelSpec, limits: Limits) -> StepLayout:
         (len(Rows) + 1,),  # padded to 16 bytes
         (limits.logit_rows,),
         *[(limits.chunk,)] * 4,
-        (limits.parallel, limits.sequence_pages),
+        *[(limits.parallel, limits.sequence_pages)] * 2,
+        (limits.parallel,),
+        (limits.chunk,),
         (limits.chunk, len(spec.ropes), 2, pairs),
     ]
     fields: list[Field] = []
