@@ -20,11 +20,7 @@ def kv_name(part: Part) -> str:
 
 
 def kv_pages(attention: Attention, limits: Limits) -> int:
-    """A sliding-window layer keeps only each sequence's window and the chunk being added to it."""
-    if attention.window is None:
-        return limits.pages
-    window_pages = -(-(attention.window + limits.chunk) // PAGE_TOKENS)
-    return min(window_pages, limits.sequence_pages) * limits.parallel
+    return limits.window_pages(attention.window) if attention.window else limits.pages
 
 
 def kv_buffer(part: Part, attention: Attention, limits: Limits) -> Buffer:

@@ -18,8 +18,9 @@ ALIGNMENT = 256  # of each buffer within its device's arena
 ITEM_BYTES = {"uint8": 1, "float16": 2, "int32": 4, "float32": 4}
 
 # "temporary" and "overhead" are counted but not allocated: they are room for what torch and the
-# loader allocate in passing, and for the driver or the interpreter itself.
-BufferKind = Literal["weights", "kv", "state", "scratch", "temporary", "overhead"]
+# loader allocate in passing, and for the driver or the interpreter itself. "draft" is room for the draft
+# model, which allocates by a plan of its own.
+BufferKind = Literal["weights", "kv", "state", "scratch", "temporary", "overhead", "draft"]
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Buffer:
 
     @property
     def allocated(self) -> bool:
-        return self.kind not in ("temporary", "overhead")
+        return self.kind not in ("temporary", "overhead", "draft")
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,9 @@ class Limits:
     expert_cache_device: str | None = None
     # The KV that all sequences share, never less than one context. None gives each the whole context.
     kv_tokens: int | None = None
+    draft_tokens: int = 0  # guessed tokens in one step, over all its sequences
+    predictor: bool = False  # the model's own MTP block is loaded, beside the head, and drafts
+    snapshots: int = 0  # prefixes whose windows and recurrent state stay cached while all sequences run
 
     @property
     def sequence_pages(self) -> int:
@@ -71,6 +75,17 @@ class Limits:
         if self.kv_tokens is None:
             return whole
         return min(whole, max(self.sequence_pages, -(-self.kv_tokens // PAGE_TOKENS)))
+
+    def window_pages(self, window: int) -> int:
+        """A sliding-window layer keeps only the windows, and the chunk that is being added to one."""
+        one_window = -(-(window - 1) // PAGE_TOKENS) + 1  # it may start anywhere in a page
+        growing = max(one_window, -(-(window + self.chunk) // PAGE_TOKENS))
+        return min(growing + (self.parallel - 1 + self.snapshots) * one_window, self.pages)
+
+    @property
+    def state_slots(self) -> int:
+        """Copies of the recurrent state. Any guessed token may be the last good one, so each takes a copy."""
+        return self.parallel + self.snapshots + self.draft_tokens
 
 
 @dataclass(frozen=True)
@@ -91,7 +106,7 @@ class DevicePlan:
         return max(self.total_bytes - self.budget_bytes, 0)
 
     def to_json(self) -> dict[str, Any]:
-        """The five sizes after `total_bytes` add up to it."""
+        """The six sizes after `total_bytes` add up to it."""
         return {
             "name": self.name,
             "budget_bytes": self.budget_bytes,
@@ -101,6 +116,7 @@ class DevicePlan:
             "state_bytes": self.bytes_of("state"),
             "scratch_bytes": self.bytes_of("scratch", "temporary"),
             "overhead_bytes": self.bytes_of("overhead"),
+            "draft_bytes": self.bytes_of("draft"),
             "shortfall_bytes": self.shortfall_bytes,
         }
 
@@ -132,6 +148,7 @@ class Plan:
     request: "Request | None" = None
     predicted: Prediction | None = None
     reasons: tuple[Reason, ...] = ()
+    draft: "Plan | None" = None  # of the draft model
 
     @property
     def context(self) -> int:
@@ -151,6 +168,7 @@ class Plan:
             "hardware": self.hardware and self.hardware.name,
             "fits": self.fits,
             **asdict(self.limits),
+            "draft": self.draft and self.draft.spec.name,
             "devices": [device.to_json() for device in self.devices],
             "placement": [
                 {"layer": part.layer, "part": part.kind, "device": self.placement[part]}

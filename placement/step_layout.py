@@ -37,11 +37,11 @@ class StepLayout(NamedTuple):
     page_tables: Field  # [sequence][position // PAGE_TOKENS]; the same for every layer without a window
     # The same for layers with a window, which have their own pages. Entries wholly before it are stale.
     window_tables: Field
-    state_sources: (
-        Field  # [sequence]: the slot of recurrent state that its first token continues; -1 for zeros
-    )
+    state_sources: Field  # [sequence]: the slot of recurrent state that it continues; -1 for zeros
     state_targets: Field  # [token]: the slot that gets the state after it, possibly the source; -1 for none
     rotations: Field  # float32 [token][rope][cosines, sines][pair]
+    window_pages: int  # how many there are; 0 if no layer has a window
+    recurrent: bool  # whether any layer reads the two fields of state
 
     @property
     def words(self) -> int:
@@ -62,4 +62,6 @@ def step_layout(spec: ModelSpec, limits: Limits) -> StepLayout:
     fields: list[Field] = []
     for shape in shapes:
         fields.append(Field(fields[-1].end if fields else 0, shape))
-    return StepLayout(*fields)
+    window = max(getattr(layer.attention, "window", None) or 0 for layer in spec.layers)
+    window_pages = limits.window_pages(window) if window else 0
+    return StepLayout._make([*fields, window_pages, getattr(spec, "recurrent", False)])

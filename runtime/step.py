@@ -16,6 +16,10 @@ class Span:
     position: int  # of the first token; every earlier position is in the cache
     pages: Sequence[int]  # enough for position + len(tokens)
     outputs: int = 1  # logits are wanted for this many of the last tokens
+    # The defaults below suit a sequence that runs alone and never goes back.
+    window_pages: Sequence[int] | None = None  # like `pages`; by default those, or a ring if they are too many
+    state_source: int | None = None  # -1 starts from zeros; by default the slot of its index in the step
+    state_targets: Sequence[int] | None = None  # for the last tokens, -1 for none; by default that same slot
 
 
 class Step:
@@ -35,6 +39,9 @@ class Step:
         self.positions = view(layout.positions)
         self.sequences = view(layout.sequences)
         self.page_tables = view(layout.page_tables)
+        self.window_tables = view(layout.window_tables)
+        self.state_sources = view(layout.state_sources)
+        self.state_targets = view(layout.state_targets)
         self.rotations = view(layout.rotations).view(np.float32)
         self.spans: Sequence[Span] = ()
 
@@ -48,6 +55,10 @@ class Step:
             self.sequences[tokens:end] = index
             self.page_tables[index, : len(span.pages)] = span.pages
             self.output_rows[outputs : outputs + span.outputs] = np.arange(end - span.outputs, end)
+            if self.layout.window_pages:
+                self.window_tables[index, : len(span.pages)] = self._window_pages(span)
+            if self.layout.recurrent:
+                self._describe_state(index, span, self.state_targets[tokens:end])
             tokens, outputs = end, outputs + span.outputs
         self.counts[Rows.TOKENS], self.counts[Rows.OUTPUTS] = tokens, outputs
         for index, (frequencies, magnitude) in enumerate(self._ropes):
@@ -63,3 +74,17 @@ class Step:
     def used_words(self) -> int:
         """The length of the descriptor's prefix that this step uses."""
         return self.layout.rotations.offset + int(self.counts[Rows.TOKENS]) * self.rotations[0].size
+
+    def _window_pages(self, span: Span) -> Sequence[int] | np.ndarray:
+        if span.window_pages is not None:
+            return span.window_pages
+        if max(span.pages) < self.layout.window_pages:
+            return span.pages
+        return np.arange(len(span.pages)) % self.layout.window_pages
+
+    def _describe_state(self, index: int, span: Span, targets: np.ndarray) -> None:
+        own_source = index if span.position else -1
+        self.state_sources[index] = own_source if span.state_source is None else span.state_source
+        kept = [index] if span.state_targets is None else span.state_targets
+        targets[:] = -1
+        targets[len(targets) - len(kept) :] = kept

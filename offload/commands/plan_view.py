@@ -18,6 +18,7 @@ MEMORY_ROWS = {
     "recurrent state": "state_bytes",
     "scratch": "scratch_bytes",
     "overhead": "overhead_bytes",
+    "draft model": "draft_bytes",
     "total": "total_bytes",
     "budget": "budget_bytes",
     "short by": "shortfall_bytes",
