@@ -1,6 +1,6 @@
 """Comparisons of the Triton kernels with float64 on what `gguf` decodes. Each takes a torch device first."""
 
-from contextlib import closing
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from unittest import mock
@@ -16,7 +16,6 @@ from placement.spec import EMBEDDING, Linear, Rope, Router, Tensor
 from placement.step_layout import Rows, step_layout
 from placement.weight_types import WEIGHT_TYPES
 from runtime.gpu.triton_kernels import TritonKernels
-from runtime.loading import load
 from runtime.operations import AddProduct, Attend, Embed, Gate, Gather, Norm, Project, Route, Routing
 from runtime.packing import pack
 from runtime.step import Span, Step
@@ -116,6 +115,13 @@ def add_product(device, type_name, rows, columns, tokens, padded=None, size=1.0)
     rig.launch(AddProduct(Rows.OUTPUTS, "x", linear, 0.5, "out"), tokens, padded)
     tolerance = FLOAT32 if type_name == "F32" else _tolerance(padded or tokens)
     rig.expect("out", before + 0.5 * apply(x), tolerance)
+
+
+def hopper_order(device):
+    """Only an interpreted kernel can be patched. A card compiles the order that suits it."""
+    forced = mock.patch("runtime.gpu.triton_kernels.matrix_product.adjacent_columns", lambda: 2)
+    with forced if device == "cpu" else nullcontext():
+        add_product(device, "Q6_K", 37, 256, 5)
 
 
 def exact_weights(device, type_name, tokens):
@@ -293,11 +299,14 @@ def attend(device, heads, kv_heads, size, pairs, interleaved, normed, steps, que
 
 def whole_model(device, name, where, cache_slots=0, **limits):
     """A conversation through the executor, against the same with the torch kernels."""
-    model = split_models.mixture() if name == "mixture" else split_models.dense(weight_type=name)
+    layers = len(where) // 2 - 1
+    model = (
+        split_models.mixture(layers) if name == "mixture" else split_models.dense(layers, weight_type=name)
+    )
     limits |= split_models.cache_limits(model, cache_slots) if cache_slots else {}
 
     def logits(gpus):
-        with closing(load(model.checkpoint, model.plan(where, **limits), gpus)) as executor:
+        with model.load(where, gpus, **limits) as executor:
             return torch.from_numpy(split_models.converse(executor))
 
     expected = logits(VirtualGpus(kernels=None, watched=False))

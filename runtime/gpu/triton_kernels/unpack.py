@@ -92,7 +92,7 @@ def _load_fields(
     """The words that hold a slab's scales, or its minimums, and the bit at which those start."""
     bit = first_group * kind.scale_bits
     span: tl.constexpr = SLAB // kind.group * kind.scale_bits
-    words = (tl.load(_items(matrix, block + bit // 32 * WORD_BYTES, row, tl.uint32)),)
+    words: tl.tuple = (tl.load(_items(matrix, block + bit // 32 * WORD_BYTES, row, tl.uint32)),)
     if 32 // span * span != 32:  # they may straddle two words
         words += (tl.load(_items(matrix, block + (bit + span - 1) // 32 * WORD_BYTES, row, tl.uint32)),)
     return words, bit % 32
@@ -107,7 +107,9 @@ def load_slab(
     block = tiles + slab.to(tl.uint32) // (kind.block // SLAB) * kind.tile_block_bytes
     slab = slab.to(tl.uint32) % (kind.block // SLAB)
     codes = _items(matrix, block + slab * kind.slab_bytes, row, tl.uint32) + kind.codes_offset // 4
-    words, factors, fields = (), (), ()
+    words: tl.tuple = ()
+    factors: tl.tuple = ()
+    fields: tl.tuple = ()
     for word in tl.static_range(code_words(kind)):
         words += (tl.load(codes + word * TILE_ROWS),)
     for term in tl.static_range(2 if kind.has_min else 1):
@@ -227,7 +229,7 @@ def slab_weights(
     """float32 [threads, rows, 32]."""
     words, factors, fields = load_slab(kind, matrix, tiles, slab, row)
     shape: tl.constexpr = (words[0].shape[0], words[0].shape[1], 1)
-    quads = ()
+    quads: tl.tuple = ()
     for group in tl.static_range(SLAB // kind.group):
         scale, offset = group_terms(kind, factors, fields, group)
         scale, offset = tl.reshape(scale, shape), tl.reshape(offset, shape)

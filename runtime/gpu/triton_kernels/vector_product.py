@@ -26,7 +26,7 @@ def _load_quantized(
 ) -> tl.tuple:
     slab = tl.minimum(slab, slabs - 1)  # cheaper than masking every load
     weights = load_slab(kind, tile, 0, slab, row)
-    inputs = ()
+    inputs: tl.tuple = ()
     for quad in tl.static_range(QUADS):
         inputs += (tl.load(x + (slab * SLAB + tl.arange(0, 4)[None, :]) + 4 * quad),)
     return weights, inputs
@@ -77,7 +77,7 @@ def quantized_vector_product(
 def _load_floats(
     weights: tl.tensor, x: tl.tensor, first: tl.tensor, end: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tuple:
-    pairs = ()
+    pairs: tl.tuple = ()
     for part in tl.static_range(FLOAT_LOADS):
         column = first + part * WIDTH + tl.arange(0, WIDTH)[:, None]
         pairs += (

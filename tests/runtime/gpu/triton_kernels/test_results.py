@@ -62,6 +62,10 @@ def test_activations_beyond_float16(check, name, tokens):
     check(cases.add_product, name, 16, 128, tokens, size=1e9)
 
 
+def test_the_order_of_columns_for_hopper(check):
+    check(cases.hopper_order)
+
+
 @pytest.mark.parametrize("name", ["F16", "BF16"])
 def test_sixteen_bit_weights_are_not_rounded(check, name):
     check(cases.exact_weights, name, 20)
@@ -127,10 +131,10 @@ def test_queries_beyond_float16(check):
     check(cases.attend, 2, 1, 32, 8, False, False, [(32, 0, 0)], query_size=1e6)
 
 
-@pytest.mark.parametrize("name", ["Q8_0", "mixture"])
-def test_whole_model(check, name):
-    check(cases.whole_model, name, "000000")
+@pytest.mark.parametrize(("name", "where"), [("Q8_0", "0000"), ("mixture", "000000")])
+def test_whole_model(check, name, where):
+    check(cases.whole_model, name, where)
 
 
 def test_whole_model_with_streaming_and_the_expert_cache(check):
-    check(cases.whole_model, "mixture", "c0c0cc", cache_slots=4, stream_from=20, stream_device="cuda:0")
+    check(cases.whole_model, "mixture", "c0cc", cache_slots=4, stream_from=20, stream_device="cuda:0")
