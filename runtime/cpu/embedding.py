@@ -11,7 +11,9 @@ from runtime.cpu.team import PREPARE
 from runtime.cpu.tiles import UNPACK
 
 # `item` is the bytes of a floating-point weight, negated for bfloat16. The rest describe a panel.
-EMBED = Record("count token_ids matrix columns item terms group has_min bias signed", floats="scale")
+EMBED = Record(
+    "count token_ids matrix columns item slab_bytes terms group has_min bias signed", floats="scale"
+)
 _embed = EMBED.at
 
 
@@ -51,7 +53,7 @@ def embed_rows(record: int, first: int, last: int, scratch: int) -> int:
 @inline
 def _panel_weight(record: int, row: int, column: int) -> np.float32:
     embed = _embed(record)
-    slab, within = row + column // SLAB * (embed.terms + SLAB // 4) * WORD_BYTES, column % SLAB
+    slab, within = row + column // SLAB * embed.slab_bytes, column % SLAB
     byte = uint8s(slab + (embed.terms + within // 4) * WORD_BYTES)[within % 4]
     level = np.int64(np.int8(byte)) if embed.signed else np.int64(byte) - embed.bias
     terms = slab + (WORD_BYTES if within >= embed.group else 0)

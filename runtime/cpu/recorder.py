@@ -16,7 +16,7 @@ from runtime.cpu import attention, bands, embedding, products, routing, rows
 from runtime.cpu.compiler import callback
 from runtime.cpu.generated import attention_kernel, product_kernel
 from runtime.cpu.lowerings import Lowering
-from runtime.cpu.weight_reader import byte_range, term_count
+from runtime.cpu.weight_reader import byte_range, panel_slab_bytes, takes_centres, term_count
 from runtime.operations import (
     AddProduct,
     Attend,
@@ -98,7 +98,10 @@ class Program:
         if name not in self._operands:  # it comes from outside this program
             self._copy(kind, name, self._written(name, columns, plain=False), rows_per_count=rows_per_count)
         operand = self._operands[name]
-        for quantized in {reader.weight_type.quantized for reader in readers}:
+        for kind_read in (reader.weight_type for reader in readers):
+            quantized = kind_read.quantized
+            if quantized:  # centred only if every such reader takes it so
+                operand["centred"] = takes_centres(kind_read) and (operand["centred"] or not operand["codes"])
             form, stride = ("codes", "code_stride") if quantized else ("floats", "float_stride")
             operand[form] = self._addresses[operand_name(name, quantized)]
             operand[stride] = operand_stride(columns, quantized)
@@ -171,7 +174,7 @@ class Program:
         if kind.quantized:
             bias, largest = byte_range(kind, self._lowering)
             record[["terms", "group", "has_min"]] = term_count(kind), kind.group, kind.has_min
-            record[["bias", "signed"]] = bias, largest is None
+            record[["bias", "signed", "slab_bytes"]] = bias, largest is None, panel_slab_bytes(kind)
         self._call(record, embedding.embed_rows)
 
     def _attend(self, operation: Attend) -> None:

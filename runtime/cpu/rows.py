@@ -11,7 +11,7 @@ from runtime.cpu.slabs import Slab
 from runtime.cpu.team import PREPARE
 
 # Where rows go for their readers: plain, and the forms that products read. Zero where nobody reads a form.
-OPERAND = Record("columns plain floats float_stride codes code_stride")
+OPERAND = Record("columns plain floats float_stride codes code_stride centred")
 operand_at = OPERAND.at
 
 
@@ -26,9 +26,8 @@ def publish(address: int, row: int, column: int, values: Slab) -> None:
     if operand.floats:
         slabs.store(operand.floats + row * operand.float_stride + 4 * column, values)
     if operand.codes:
-        slabs.store_quantized(
-            operand.codes + row * operand.code_stride + column // SLAB * SLAB_RECORD_BYTES, values
-        )
+        record = operand.codes + row * operand.code_stride + column // SLAB * SLAB_RECORD_BYTES
+        slabs.store_quantized(record, values, slabs.midrange(values) if operand.centred else np.float32(0))
 
 
 @inline

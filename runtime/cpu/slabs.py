@@ -14,7 +14,7 @@ from placement.weight_types import SLAB
 from runtime.cpu.compiler import target
 from runtime.cpu.emitter import F32, I8, I16, I32, I64, Emitter, Pointer, Value, suffix
 from runtime.cpu.halves import narrow_half, widen_bfloat, widen_half
-from runtime.cpu.tiles import NEGATED_SUMS_OFFSET, SCALE_OFFSET, SUMS_OFFSET
+from runtime.cpu.tiles import CENTRE_OFFSET, NEGATED_SUMS_OFFSET, SCALE_OFFSET, SUMS_OFFSET
 
 Slab = Any  # for annotations: only compiled code holds one
 _FLOATS = ir.VectorType(F32, SLAB)
@@ -147,9 +147,15 @@ def exp2(powers: Value) -> Value:
     return powers.compare("<", -100).choose(powers.like(0), scaled)
 
 
-@_operation(types.void, _INT, _SLAB)
-def store_quantized(address: Value, values: Value) -> None:
+@_operation(_FLOAT, _SLAB)
+def midrange(values: Value) -> Value:
+    return (_fold(values, _larger) + _fold(values, lambda a, b: a.compare("<", b).choose(a, b))) * 0.5
+
+
+@_operation(types.void, _INT, _SLAB, _FLOAT)
+def store_quantized(address: Value, values: Value, centre: Value) -> None:
     """Write a slab record, as `tiles` describes it."""
+    values -= centre
     # Compared as integers, a NaN is the largest magnitude, so it reaches the result through the scale.
     magnitudes = values.view(I32) & 0x7FFFFFFF
     peak = _fold(magnitudes, _larger).convert("bitcast", F32)
@@ -159,6 +165,7 @@ def store_quantized(address: Value, values: Value) -> None:
     record = Pointer(address)
     record.store(codes.convert("trunc", I8))
     (record + SCALE_OFFSET).store(scale)
+    (record + CENTRE_OFFSET).store(centre)
     low, high = (_fold(codes.shuffle(range(start, start + 16)), operator.add) for start in (0, 16))
     for index, part in enumerate((low, high, low + high)):
         (record + (SUMS_OFFSET + 4 * index)).store(part.to_float() * scale)

@@ -18,6 +18,7 @@ from runtime.cpu.weight_reader import (
     byte_range,
     panel_slab_bytes,
     row_passes,
+    takes_centres,
     term_count,
 )
 
@@ -26,8 +27,9 @@ PANEL = 0  # multiply the lowering's panel_tile of tokens by a panel
 UNPACK = -1  # write the weights as a panel to `sums`
 
 # A quantized slab of activations: 32 int8, then its float32 scale, then sums over the first half, the
-# second and the whole: as float32 times the scale, and as int32 negated.
-SCALE_OFFSET, SUMS_OFFSET, NEGATED_SUMS_OFFSET = 32, 36, 48
+# second and the whole: as float32 times the scale, and as int32 negated; then the float32 centre, which
+# adds to every value.
+SCALE_OFFSET, SUMS_OFFSET, NEGATED_SUMS_OFFSET, CENTRE_OFFSET = 32, 36, 48, 60
 
 
 class Arguments(NamedTuple):
@@ -124,8 +126,12 @@ def _quantized_pass(
             ahead.fetch(stored_bytes if isinstance(reader, PackedReader) else stored_bytes // 4)
             reader.enter_slab(slab)
             offset = (block * reader.slabs + slab) * SLAB_RECORD_BYTES
+            records = [token + offset for token in inputs]
             for group in range(SLAB // kind.group):
-                _add_group(reader, group, [token + offset for token in inputs], sums)
+                _add_group(reader, group, records, sums)
+            if takes_centres(kind):
+                weight_sums = [reader.weight_sum(vector) for vector in range(len(sums[0]))]
+                add_outer_product(sums, weight_sums, [record + CENTRE_OFFSET for record in records])
 
 
 def _add_group(reader: PanelReader, group: int, records: list[Pointer], sums: list[list[Variable]]) -> None:
@@ -165,5 +171,6 @@ def _unpack(reader: PackedReader, given: Arguments) -> None:
                 + vector * (4 * lanes)
             )
             items = [reader.term(term, 0) for term in range(term_count(kind))]
-            for index, item in enumerate(items + [reader.quad(quad, 0) for quad in range(QUADS)]):
+            items += [reader.quad(quad, 0) for quad in range(QUADS)]
+            for index, item in enumerate(items + ([reader.weight_sum(0)] if takes_centres(kind) else [])):
                 (target + index * WORD_BYTES).store(item)

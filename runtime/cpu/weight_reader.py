@@ -1,9 +1,11 @@
 """Emits the code that reads quantized weights, from the description of their type."""
 
+from collections import defaultdict
+
 from placement.weight_types import SLAB, TILE_ROWS, WORD_BYTES, WeightType
 from runtime.cpu.emitter import F32, I8, I16, I32, Emitter, Pointer, Value
 from runtime.cpu.halves import widen_half
-from runtime.cpu.lowerings import Lowering, look_up
+from runtime.cpu.lowerings import Dot, Lowering, look_up
 
 QUADS = SLAB // 4
 _EACH_BYTE = 0x01010101
@@ -19,17 +21,26 @@ def byte_range(kind: WeightType, lowering: Lowering) -> tuple[int, int | None]:
     return (bias, largest) if largest <= lowering.largest_unsigned else (0, None)
 
 
+def takes_centres(kind: WeightType) -> bool:
+    """Whether its kernel reads activations that were rounded around their slab's centre, not around zero.
+
+    That halves their error for a tenth more arithmetic. The types with long blocks are well within
+    llama.cpp's error without it, because there 256 activations share a scale.
+    """
+    return kind.block < 256
+
+
 def term_count(kind: WeightType) -> int:
     """How many float vectors a slab has: a scale for each group, and perhaps a minimum."""
     return SLAB // kind.group * (1 + kind.has_min)
 
 
 def panel_slab_bytes(kind: WeightType) -> int:
-    return (term_count(kind) + QUADS) * WORD_BYTES
+    return (term_count(kind) + QUADS + takes_centres(kind)) * WORD_BYTES
 
 
 class PanelReader:
-    """Reads a panel: slabs of float32 terms [term][32] and of ready bytes [quad][32][4].
+    """Reads a panel: slabs of float32 terms [term][32], ready bytes [quad][32][4] and any weight sums [32].
 
     Pointers name a row within the tile; `vector` counts vectors of rows from there.
     """
@@ -52,6 +63,10 @@ class PanelReader:
 
     def quad(self, index: int, vector: int) -> Value:
         return self._item(self._codes, index, vector, I32)
+
+    def weight_sum(self, vector: int) -> Value:
+        """Of each row's weights in the slab, for types that take centres. Comes after the slab's quads."""
+        return self._item(self._codes, QUADS, vector, F32)
 
     def _item(self, first: Pointer, index: int, vector: int, element: object) -> Value:
         lanes = self.lowering.lanes
@@ -84,8 +99,26 @@ class PackedReader(PanelReader):
     def enter_slab(self, slab: Value) -> None:
         self._terms = self._stack + slab * self._slab_terms
         self._codes = self._words + self.kind.codes_offset + slab * self.kind.slab_bytes
+        bias, largest = byte_range(self.kind, self.lowering)
+        start = self.emitter.number(-bias * self.kind.group, I32, self.lowering.lanes)
+        self._level_sums: dict[tuple[int, int], Dot] = defaultdict(lambda: Dot(self.lowering, start, largest))
 
     def quad(self, index: int, vector: int) -> Value:
+        ready = self._bytes(index, vector)
+        if takes_centres(self.kind):
+            self._level_sums[4 * index // self.kind.group, vector].add(ready, ready.like(_EACH_BYTE))
+        return ready
+
+    def weight_sum(self, vector: int) -> Value:
+        groups, parts = SLAB // self.kind.group, []
+        for group in range(groups):
+            part = self._level_sums[group, vector].total().to_float() * self.term(group, vector)
+            parts.append(
+                part + self.term(groups + group, vector) * self.kind.group if self.kind.has_min else part
+            )
+        return sum(parts[1:], parts[0])
+
+    def _bytes(self, index: int, vector: int) -> Value:
         codes, low = self.emitter.number(0, I32, self.lowering.lanes), 0
         for bits in self.kind.planes:
             word, shift = (
