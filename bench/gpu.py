@@ -22,7 +22,7 @@ PART_SECONDS = 470
 SHAPES = ("llama-3.1-8b", "qwen3-32b", "qwen3-30b-a3b")
 QUANTS = ("Q4_K_M", "BF16")
 CAPS = ("8GiB", "12GiB", "24GiB", "uncapped")
-TOY_MODELS = ("dense/F32/half", "experts/F32/half")
+TOY_MODELS = ("dense/Q8_0/half", "experts/F32/half")
 
 
 def part_names(virtual: bool) -> list[str]:

@@ -25,7 +25,6 @@ from runtime.executor import Executor
 from runtime.loading import load
 from runtime.step import Span
 
-NEW_TOKENS = 32
 RANDOM = np.random.default_rng(0)
 
 
@@ -38,14 +37,14 @@ def feed(executor: Executor, position: int, count: int) -> None:
                 raise SystemExit(f"the logits at position {first} are not finite")
 
 
-def decode_tps(executor: Executor, depth: int) -> float:
-    positions = iter(range(depth, depth + NEW_TOKENS + 1))
-    return 1 / median_seconds(lambda: feed(executor, next(positions), 1), most_rounds=NEW_TOKENS)
+def decode_tps(executor: Executor, depth: int, new_tokens: int) -> float:
+    positions = iter(range(depth, depth + new_tokens + 1))
+    return 1 / median_seconds(lambda: feed(executor, next(positions), 1), most_rounds=new_tokens)
 
 
-def speeds(executor: Executor, prompt_tokens: int) -> Speeds:
+def speeds(executor: Executor, prompt_tokens: int, new_tokens: int) -> Speeds:
     prefill_tps = prompt_tokens / median_seconds(lambda: feed(executor, 0, prompt_tokens))
-    return Speeds(decode_tps(executor, 0), prefill_tps, prompt_tokens)
+    return Speeds(decode_tps(executor, 0, new_tokens), prefill_tps, prompt_tokens)
 
 
 def token_bytes(plan: Plan, depth: int = 0) -> dict[str, float]:
@@ -67,10 +66,10 @@ def sweep_threads(machine: Machine) -> None:
     print(f"{cpu.name} ({', '.join(cpu.instruction_sets)}), {len(spec.layers)} layers of {spec.name}\n")
     print("| Threads | Decode GB/s | Share of the best plain read | Prefill tok/s |\n|---|---|---|---|")
     for threads in sorted({min(1 << power, cpu.cores) for power in range(11)}):
-        limits = Limits(context=prompt_tokens + NEW_TOKENS, threads=threads)
+        limits = Limits(context=prompt_tokens + machine.new_tokens, threads=threads)
         plan = allocate(spec, limits, dict.fromkeys(spec.parts, CPU), {CPU: cpu.ram_available_bytes})
         with closing(load(checkpoint, plan)) as executor:
-            result = speeds(executor, prompt_tokens)
+            result = speeds(executor, prompt_tokens, machine.new_tokens)
         gbps = result.decode_tps * token_bytes(plan)[CPU] / 1e9
         print(f"| {threads} | {gbps:.1f} | {gbps / cpu.best_read_gbps:.0%} | {result.prefill_tps:.0f} |")
 
@@ -80,7 +79,7 @@ def compare(machine: Machine, shape: str, quant: str, cap: str) -> None:
         raise SystemExit("there is no usable GPU; `offload probe` says why")
     checkpoint, (gpu,) = machine.checkpoint(shape, quant, None), machine.hardware.gpus
     spec, workload = checkpoint.spec, Workload(machine.prompt_tokens, 256, 0)
-    request = Request(machine.depth + 2 * NEW_TOKENS, machine.cap_bytes(cap, spec), workload=workload)
+    request = Request(machine.depth + 2 * machine.new_tokens, machine.cap_bytes(cap, spec), workload=workload)
     plan = best_plan(spec, machine.hardware, request)
     if machine.open_accelerator:
         print("On the virtual GPU: every speed below is meaningless.")
@@ -92,7 +91,7 @@ def compare(machine: Machine, shape: str, quant: str, cap: str) -> None:
     if not plan.fits:
         raise SystemExit("the model does not fit this machine")
     with closing(load(checkpoint, plan, machine.open_accelerator)) as executor:
-        ours = speeds(executor, machine.prompt_tokens)
+        ours = speeds(executor, machine.prompt_tokens, machine.new_tokens)
         for line in _findings(machine, executor, ours):
             print(f"- {line}")
     print("\n| Engine | Decode tok/s | offload's lead | Prefill tok/s | Prompt | offload's lead |")
@@ -120,13 +119,14 @@ def _findings(machine: Machine, executor: Executor, ours: Speeds) -> Iterator[st
     if plan.predicted:
         errors = plan.predicted.decode_tps / ours.decode_tps, plan.predicted.prefill_tps / ours.prefill_tps
         yield "Predicted over measured speed: decode {:.2f}, prefill {:.2f}".format(*errors)
-    if limits.stream_from and in_ram:
+    if in_ram:
         streamed_bytes = sum(t.packed_bytes for part in in_ram for t in tensors_of(plan.spec.parts[part]))
         link_tps = min(limits.chunk, ours.prompt_tokens) * gpu.upload_gbps * 1e9 / streamed_bytes
-        yield f"Prefill: {ours.prefill_tps / link_tps:.0%} of the PCIe limit of {link_tps:.0f} tok/s"
+        way = "streamed" if limits.stream_from else "not streamed"
+        yield f"Prefill, {way}: {ours.prefill_tps / link_tps:.0%} of the PCIe limit of {link_tps:.0f} tok/s"
     for depth in (0, machine.depth):
         feed(executor, 0, depth)
-        tps = decode_tps(executor, depth)
+        tps = decode_tps(executor, depth, machine.new_tokens)
         least_seconds = sum(size / gbps[name] / 1e9 for name, size in token_bytes(plan, depth).items())
         line = f"Decode at depth {depth}: {tps:.1f} tok/s, {tps * least_seconds:.0%} of the bandwidth limit"
         if executor.expert_hit_rate is None:
@@ -166,7 +166,7 @@ def _others(
         if not simpler.fits:
             return "does not fit"
         with closing(load(checkpoint, simpler, machine.open_accelerator)) as executor:
-            return speeds(executor, prompt_tokens)
+            return speeds(executor, prompt_tokens, machine.new_tokens)
 
     def whole_layers(count: int) -> Plan:
         """As llama.cpp counts: the head, then layers from the last."""

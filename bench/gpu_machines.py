@@ -26,6 +26,7 @@ class Machine:
     used_vram_bytes: Callable[[], int]  # since the start, as the driver counts
     sweep_model: tuple[str, str]
     prompt_tokens: int
+    new_tokens: int
     depth: int
     open_accelerator: OpenAccelerator | None = None  # None for a real GPU
 
@@ -62,6 +63,7 @@ def this_machine(folder: Path) -> Machine:
         lambda: hardware.gpus[0].free_bytes - machine.probe().gpus[0].free_bytes,
         ("llama-3.1-8b", "Q4_K_M"),
         prompt_tokens=4096,
+        new_tokens=32,
         depth=16384,
     )
 
@@ -75,17 +77,18 @@ def toy_machine() -> Machine:
 
     torch.set_num_threads(1)  # its threads would spin against the CPU device's
     models = {
-        "dense": RandomModel(make_spec(4, width=1024, weight_type="F32")),
-        "experts": RandomModel(make_spec(4, width=64, experts=32, weight_type="F32")),
+        "dense": RandomModel(make_spec(4, width=2048, weight_type="Q8_0")),
+        "experts": RandomModel(make_spec(8, width=64, experts=16, weight_type="F32")),
     }
     gpus = VirtualGpus(watched=False)
     return Machine(
-        make_hardware(make_gpu(latency_us=0.1), cores=2, read_gbps=0.2, core_gflops=0.2),
+        make_hardware(make_gpu(latency_us=0.1), cores=2, read_gbps=2.0, core_gflops=0.02),
         lambda shape, _quant, _layers: models[shape].checkpoint,
-        lambda _cap, spec: DRIVER_BYTES + (8 << 20) + weight_bytes(spec) // 2,
+        lambda _cap, spec: DRIVER_BYTES + (6 << 20) + weight_bytes(spec) // 2,
         lambda: DRIVER_BYTES + gpus.opened[-1].memory.used_bytes,
-        ("dense", "F32"),
+        ("dense", "Q8_0"),
         prompt_tokens=64,
+        new_tokens=4,
         depth=64,
         open_accelerator=gpus,
     )

@@ -84,4 +84,5 @@ def temporary_bytes(spec: ModelSpec) -> int:
     layer = spec.layers[-1]
     attention, down = layer.attention, layer.feed_forward.down.weight
     widths = (spec.hidden_size, attention.heads * attention.head_size, down.columns)
-    return max(32 * PAGE_TOKENS * max(widths), min(down.elements, LARGEST_TEMPORARY_BYTES))
+    wanted_bytes = down.rows * down.columns * min(down.experts, 8)  # an expert is small, and taken alone
+    return max(32 * PAGE_TOKENS * max(widths), min(wanted_bytes, LARGEST_TEMPORARY_BYTES))

@@ -1,24 +1,34 @@
 """Turns a checkpoint and a plan into an executor that is ready to run steps."""
 
+import gc
+import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 
 import numpy as np
 
 from placement.plan import CPU, DevicePlan, Plan
+from placement.shortfall import describe_shortfall
 from placement.spec import Rope
 from placement.step_layout import step_layout
-from probes.errors import UsageError
+from probes.errors import DoesNotFitError, UsageError
+from probes.units import format_bytes
+from runtime import gpu
 from runtime.checkpoint import Checkpoint
 from runtime.cpu.device import CpuDevice
 from runtime.decoder import check_runnable
-from runtime.device import Accelerator
+from runtime.device import Accelerator, OutOfVramError
 from runtime.executor import Executor
 from runtime.step import Step
 from runtime.weights import load_weights, read_vector
 
+log = logging.getLogger("offload")
+
+FIRST_RETREAT = 0.05  # of a GPU's arena, beyond what it is known to lack; doubled at each further failure
+
 OpenAccelerator = Callable[[Plan, DevicePlan, np.ndarray], Accelerator]
 Progress = Callable[[str, float | None], None]  # what is going on, and the share done if that is known
+Replan = Callable[[str, int], Plan]  # within a smaller budget for one device, and those given before
 
 
 def load(
@@ -26,11 +36,37 @@ def load(
     plan: Plan,
     open_accelerator: OpenAccelerator | None = None,
     progress: Progress | None = None,
+    replan: Replan | None = None,
 ) -> Executor:
+    """If a GPU turns out to lack the memory, `replan` is asked for less. See the executor's `plan`."""
     check_runnable(plan.spec)
     if plan.limits.kv_type != "f16":
         raise UsageError(f"a {plan.limits.kv_type} KV cache can be planned but not run; use --kv-type f16")
-    report = progress or (lambda _stage, _share: None)
+    report, retreat = progress or (lambda _stage, _share: None), FIRST_RETREAT
+    while True:
+        try:
+            return _load(checkpoint, plan, open_accelerator or gpu.open_accelerator, report)
+        except OutOfVramError as error:
+            if not replan:
+                raise
+            name, missing_bytes = error.device, error.missing_bytes
+        gc.collect()  # the error's frames held on to the failed attempt's memory
+        failed = next(device for device in plan.devices if device.name == name)
+        budget_bytes = max(0, failed.total_bytes - missing_bytes - int(retreat * failed.arena()[1]))
+        plan, retreat = replan(name, budget_bytes), 2 * retreat
+        cause = f"{name} could not give the {format_bytes(failed.total_bytes)} planned for it"
+        if not plan.fits:
+            raise DoesNotFitError(f"{cause}, and then {describe_shortfall(plan)}")
+        used_bytes = sum(device.total_bytes for device in plan.devices if device.name == name)
+        log.warning(
+            f"{cause}; another program may have taken some. Loading again with {format_bytes(used_bytes)} "
+            "there, which is slower"
+        )
+
+
+def _load(
+    checkpoint: Checkpoint, plan: Plan, open_accelerator: OpenAccelerator, report: Progress
+) -> Executor:
     with ExitStack() as on_failure:
         report("Preparing kernels", None)
         cpu = CpuDevice(plan, next(device for device in plan.devices if device.name == CPU))
@@ -38,7 +74,7 @@ def load(
         accelerators = {}
         for device in plan.devices:
             if device.name != CPU:
-                accelerators[device.name] = (open_accelerator or _open_gpu)(plan, device, cpu.arena)
+                accelerators[device.name] = open_accelerator(plan, device, cpu.arena)
                 on_failure.callback(accelerators[device.name].close)
         ropes = [(_frequencies(checkpoint, rope), rope.magnitude) for rope in plan.spec.ropes]
         step = Step(step_layout(plan.spec, plan.limits), cpu.array("step"), ropes)
@@ -51,14 +87,11 @@ def load(
             report("Loading weights", done_bytes / total_bytes)
 
         load_weights(checkpoint, plan, {CPU: cpu, **accelerators}, on_bytes)
+        if accelerators:
+            report("Trying the largest step", None)
+            executor.prepare()
         on_failure.pop_all()
     return executor
-
-
-def _open_gpu(plan: Plan, device: DevicePlan, host_arena: np.ndarray) -> Accelerator:
-    from runtime.gpu import open_accelerator  # imports torch
-
-    return open_accelerator(plan, device, host_arena)
 
 
 def _frequencies(checkpoint: Checkpoint, rope: Rope) -> np.ndarray:

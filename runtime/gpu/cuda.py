@@ -12,7 +12,7 @@ import torch
 from placement.plan import Plan
 from runtime.device import Lane
 from runtime.gpu.driver import Driver, Work
-from runtime.gpu.kernels import Kernels
+from runtime.gpu.kernels import PLAIN_TORCH_NOTE, Kernels
 
 log = logging.getLogger("offload")
 
@@ -51,7 +51,7 @@ class CudaDriver(Driver):
 
             with torch.cuda.device(self.device):
                 return TritonKernels(plan)
-        log.warning("%s runs on plain torch kernels, which are much slower: %s", self.device, reason)
+        log.warning(PLAIN_TORCH_NOTE, self.device, reason)
         return None
 
     def free_bytes(self) -> int:

@@ -15,7 +15,7 @@ import torch
 from probes.cache import cache_folder, read_cached, write_cached
 from runtime.device import Lane
 from runtime.gpu.driver import Driver, Work, is_out_of_memory
-from runtime.gpu.kernels import Kernels
+from runtime.gpu.kernels import PLAIN_TORCH_NOTE, Kernels
 from runtime.gpu.operands import results_of, rows_of, signature
 from runtime.operations import AddProduct, Attend, Operation
 from runtime.step import Step
@@ -75,11 +75,8 @@ class KernelCheck:
         """Whether to use the fast kernels."""
         self._remember()
         if self._fault:
-            again = f" To check again, delete {cache_folder() / CACHE_NAME}-*.json" if self._lasting else ""
-            log.warning(
-                "%s runs on plain torch kernels, which are much slower: Triton's %s.%s",
-                *(self._name, self._fault, again),
-            )
+            again = f". To check again, delete {cache_folder() / CACHE_NAME}-*.json" if self._lasting else ""
+            log.warning(PLAIN_TORCH_NOTE, self._name, f"Triton's {self._fault}{again}")
         return not self._fault
 
     def _remember(self) -> None:
