@@ -20,7 +20,6 @@ def load(model: str | os.PathLike[str], *, progress: "Progress | None" = None, *
     """
     from offload.model import Model
     from offload.sources import fetch
-    from runtime.decoder import check_runnable
     from runtime.files import open_checkpoint
     from runtime.scheduler import Scheduler
     from runtime.text import load_tokenizer
@@ -30,7 +29,6 @@ def load(model: str | os.PathLike[str], *, progress: "Progress | None" = None, *
         raise UsageError("hardware names another machine, so it is only for planning")
     path = fetch(model)
     checkpoint = open_checkpoint(path, checked.quant)
-    check_runnable(checkpoint.spec)
     tokenizer = load_tokenizer(path)
     if progress:
         progress("Measuring this machine and preparing kernels", None)

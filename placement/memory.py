@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from placement import cpu_scratch, gpu_scratch
 from placement.kv_types import KV_TYPES
 from placement.plan import CPU, PAGE_TOKENS, Buffer, DevicePlan, Limits, Plan
-from placement.spec import Attention, Block, FeedForward, Head, ModelSpec, Part, Tensor, tensors_of
+from placement.spec import Attention, Block, DeltaRule, FeedForward, Head, ModelSpec, Part, Tensor, tensors_of
 from placement.step_layout import step_layout
 
 
@@ -24,19 +24,35 @@ def kv_pages(attention: Attention, limits: Limits) -> int:
 
 
 def kv_buffer(part: Part, attention: Attention, limits: Limits) -> Buffer:
-    """[page][kv head][values, keys]. In f16, values are [token][dimension] and keys [dimension][token]."""
-    shape = (kv_pages(attention, limits), attention.kv_heads, 2)
+    """[page][kv head][values, keys]. In f16, values are [token][dimension] and keys [dimension][token].
+
+    A latent layer's values are longer than its keys, so the two share the last axis: [page][1][1][both].
+    """
+    kv_type = KV_TYPES[limits.kv_type]
+    halves, page_bytes = 2, PAGE_TOKENS * kv_type.head_bytes(attention.head_size)
+    if attention.latent:
+        halves, page_bytes = 1, page_bytes + PAGE_TOKENS * kv_type.head_bytes(attention.value_size)
+    shape = (kv_pages(attention, limits), attention.kv_heads, halves)
     if limits.kv_type == "f16":
-        return Buffer(kv_name(part), "kv", "float16", (*shape, PAGE_TOKENS * attention.head_size))
-    page_bytes = PAGE_TOKENS * KV_TYPES[limits.kv_type].head_bytes(attention.head_size)
+        return Buffer(kv_name(part), "kv", "float16", (*shape, page_bytes // 2))
     return Buffer(kv_name(part), "kv", "uint8", (*shape, page_bytes))
+
+
+def state_name(part: Part) -> str:
+    return f"state.{part.layer}"
+
+
+def state_buffer(part: Part, rule: DeltaRule, limits: Limits) -> Buffer:
+    return Buffer(state_name(part), "state", "float32", (limits.state_slots, rule.state_floats))
 
 
 def part_buffers(part: Part, block: Block, limits: Limits) -> Iterator[Buffer]:
     """What a part brings along wherever it goes."""
     yield from map(weight_buffer, tensors_of(block))
-    if isinstance(block, Attention):
+    if isinstance(block, Attention) and block.cache_layer is None:
         yield kv_buffer(part, block, limits)
+    elif isinstance(block, DeltaRule):
+        yield state_buffer(part, block, limits)
 
 
 def activation_buffers(spec: ModelSpec, block: Block, limits: Limits) -> Iterator[Buffer]:
@@ -46,21 +62,50 @@ def activation_buffers(spec: ModelSpec, block: Block, limits: Limits) -> Iterato
         return Buffer(name, "scratch", dtype, (count, width))
 
     yield rows("normed", spec.hidden_size)
+    if spec.carries_embedding:
+        yield rows("embedded", spec.hidden_size)
+    yield from (rows(name, width) for name, width in _token_widths(spec, block) if width)
     match block:
-        case Attention():
-            yield rows("queries", block.heads * block.head_size)
-            yield rows("keys", block.kv_heads * block.head_size)
-            yield rows("values", block.kv_heads * block.head_size)
-            yield rows("attended", block.heads * block.head_size)
-        case FeedForward(router=None):
-            yield rows("gated", block.gate.weight.rows)
         case FeedForward(router=router) if router:
-            yield rows("expert_scores", block.gate.weight.experts)
             yield rows("expert_ids", router.used, dtype="int32")
-            yield rows("expert_weights", router.used)
             yield rows("expert_gated", block.gate.weight.rows, limits.chunk * router.used)
         case Head():
             yield rows("logits", spec.vocabulary, limits.logit_rows)
+
+
+def _token_widths(spec: ModelSpec, block: Block) -> Iterator[tuple[str, int]]:
+    """The float32 buffers with a row for each token. A name may come twice."""
+    if isinstance(block, Attention | FeedForward) and block.post_norm:
+        yield "branch", spec.hidden_size
+    match block:
+        case Attention():
+            yield "queries", block.heads * block.head_size
+            yield "keys", block.kv_heads * block.head_size
+            yield "values", block.kv_heads * block.value_size
+            yield "attended", block.heads * block.value_size
+            yield "gates", block.gate.weight.rows if block.gate else 0
+            if latent := block.latent:
+                yield "low_queries", latent.query_down.weight.rows if latent.query_down else 0
+                yield "content_queries", latent.content_query.weight.rows
+                yield "latent_queries", block.heads * block.value_size
+                yield "expanded", block.output.weight.columns
+        case DeltaRule():
+            yield from dict.fromkeys(("queries", "convolved"), block.channels).items()
+            yield from dict.fromkeys(("keys", "values"), block.heads).items()
+            yield from dict.fromkeys(("gates", "attended"), block.heads * block.value_size).items()
+        case FeedForward(router=router, shared=shared):
+            if router:
+                yield "expert_scores", block.gate.weight.experts
+                yield "expert_weights", router.used
+            else:
+                yield "gated", block.gate.weight.rows
+            if shared:
+                yield "gated", shared.gate.weight.rows
+                yield "gates", 1 if shared.weighting else 0
+                yield "expert_sum", spec.hidden_size if shared.post_norms else 0
+            if own := block.layer_embedding:
+                yield from dict.fromkeys(("queries", "keys", "gates"), own.table.columns).items()
+                yield "branch", spec.hidden_size
 
 
 def scratch_buffers(

@@ -11,7 +11,7 @@ import numpy as np
 from placement.plan import CPU, Plan
 from placement.spec import EMBEDDING
 from placement.step_layout import Rows
-from runtime.decoder import STREAMS, Stage, stages
+from runtime.decoder import EMBEDDED, STREAMS, Stage, stages
 from runtime.device import Accelerator, Device
 from runtime.gpu.expert_cache import CachedExperts, cached_slots
 from runtime.gpu.streaming import Streamer
@@ -169,15 +169,17 @@ class Executor:
         """Hand a segment's result to the next device, through RAM."""
         if segment.device == target:
             return
-        name, rows = (
-            STREAMS[segment.leaves],
-            self._streams[segment.leaves][: self._step.counts[segment.leaves]],
-        )
+        count = self._step.counts[segment.leaves]
+        crossing = {STREAMS[segment.leaves]: self._streams[segment.leaves][:count]}
+        if segment.leaves == Rows.TOKENS and self.plan.spec.carries_embedding:
+            crossing[EMBEDDED] = self._cpu.array(EMBEDDED)[:count]
         if segment.device != CPU:
-            self._accelerators[segment.device].download(name, rows)
+            for name, rows in crossing.items():
+                self._accelerators[segment.device].download(name, rows)
         self._devices[segment.device].wait()
         if target != CPU:
-            self._accelerators[target].upload(name, rows)
+            for name, rows in crossing.items():
+                self._accelerators[target].upload(name, rows)
 
     def _wait(self, route: Route) -> None:
         for device in self._devices.values():

@@ -16,7 +16,6 @@ from probes.units import format_bytes
 from runtime import gpu
 from runtime.checkpoint import Checkpoint
 from runtime.cpu.device import CpuDevice
-from runtime.decoder import check_runnable
 from runtime.device import Accelerator, OutOfVramError
 from runtime.executor import Executor
 from runtime.step import Step
@@ -39,7 +38,6 @@ def load(
     replan: Replan | None = None,
 ) -> Executor:
     """If a GPU turns out to lack the memory, `replan` is asked for less. See the executor's `plan`."""
-    check_runnable(plan.spec)
     if plan.limits.kv_type != "f16":
         raise UsageError(f"a {plan.limits.kv_type} KV cache can be planned but not run; use --kv-type f16")
     report, retreat = progress or (lambda _stage, _share: None), FIRST_RETREAT
@@ -76,7 +74,8 @@ def _load(
             if device.name != CPU:
                 accelerators[device.name] = open_accelerator(plan, device, cpu.arena)
                 on_failure.callback(accelerators[device.name].close)
-        ropes = [(_frequencies(checkpoint, rope), rope.magnitude) for rope in plan.spec.ropes]
+        in_use = (rope.at(plan.context) for rope in plan.spec.ropes)
+        ropes = [(_frequencies(checkpoint, rope), rope.magnitude) for rope in in_use]
         step = Step(step_layout(plan.spec, plan.limits), cpu.array("step"), ropes)
         executor = Executor(plan, cpu, accelerators, step)
         done_bytes, total_bytes = 0, sum(device.bytes_of("weights") for device in plan.devices)

@@ -39,7 +39,7 @@ def measure_rates(spec: ModelSpec, threads: int, spare_bytes: int) -> Rates | No
         return None
     from runtime.rate_trials import run_trials
 
-    return run_trials(main_types(spec), spec.layers[0].attention, threads, spare_bytes // 2)
+    return run_trials(main_types(spec), spec.attentions[0], threads, spare_bytes // 2)
 
 
 def remember_rates(rates: Rates, spec: ModelSpec, cpu: Cpu, threads: int) -> None:
@@ -75,6 +75,6 @@ def main_types(spec: ModelSpec) -> list[str]:
 
 def _entry_keys(spec: ModelSpec) -> dict[str, str]:
     """Attention's rate depends on the size of a head and on how many share a KV head."""
-    attention = spec.layers[0].attention
+    attention = spec.attentions[0]
     shape = f"{ATTENTION} {attention.heads}/{attention.kv_heads}x{attention.head_size}"
     return {name: name for name in main_types(spec)} | {ATTENTION: shape}

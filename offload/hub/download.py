@@ -20,7 +20,6 @@ from rich.progress import (
 
 from offload.hub.remote import RemoteFile, hub_errors
 from probes.errors import ModelError
-from runtime.decoder import check_runnable
 from runtime.files.formats import CONFIG_NAME, read_checkpoint
 from runtime.files.gguf_header import shard_names
 from runtime.files.safetensors_header import INDEX_NAME, weight_files
@@ -29,7 +28,7 @@ from runtime.text.folder_vocabulary import TEXT_FILES, TOKENIZER_NAME
 
 def download_model(entry: RemoteFile, repo_cache: Path) -> Path:
     """Returns where `entry` now lies. What the headers show to be unusable is refused first."""
-    check_runnable(read_checkpoint(entry).spec)
+    read_checkpoint(entry)
     files, snapshot = _needed_files(entry), repo_cache / "snapshots" / entry.commit
     partials = repo_cache / "partial" / entry.commit
     with hub_errors(entry.repo):

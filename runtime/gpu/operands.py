@@ -2,11 +2,24 @@
 
 from placement.spec import Tensor, tensors_of
 from placement.step_layout import Rows
-from runtime.operations import AddProduct, Attend, Embed, Gate, Gather, Norm, Operation, Project, Route
+from runtime.operations import (
+    Activate,
+    AddProduct,
+    Attend,
+    Embed,
+    Gate,
+    Gather,
+    Norm,
+    Operation,
+    Project,
+    ProjectHeads,
+    Recur,
+    Route,
+)
 
 
 def rows_of(operation: Operation) -> Rows:
-    return Rows.TOKENS if isinstance(operation, Embed | Attend) else operation.rows
+    return Rows.TOKENS if isinstance(operation, Embed | ProjectHeads | Attend | Recur) else operation.rows
 
 
 def weights_of(operation: Operation) -> list[Tensor]:
@@ -14,8 +27,14 @@ def weights_of(operation: Operation) -> list[Tensor]:
     match operation:
         case Embed():
             nodes = [operation.table]
-        case Norm():
+        case Norm() | ProjectHeads():
             nodes = [operation.weight]
+        case Activate():
+            nodes = [operation.factor]
+        case Recur(rule=rule):
+            nodes = [rule.convolution, rule.decay_bias, rule.decay_scale]
+        case Route(routing=routing):
+            nodes = [routing.router.choice_bias, routing.router.expert_scales]
         case Project():
             nodes = [linear for linear, _ in operation.targets]
         case Attend(attention=attention):
@@ -32,14 +51,18 @@ def results_of(operation: Operation) -> dict[str, int]:
     match operation:
         case Embed():
             return {operation.out: operation.table.columns}
-        case Gather():
+        case Gather() | Activate():
             return {operation.out: operation.width}
         case Norm():
-            return {operation.out: operation.weight.elements}
+            return {operation.out: operation.heads * operation.weight.elements}
+        case ProjectHeads():
+            return {operation.out: operation.weight.experts * operation.weight.rows}
+        case Recur(rule=rule):
+            return {operation.out: rule.heads * rule.value_size}
         case Project():
             return {out: linear.weight.rows for linear, out in operation.targets}
         case Attend(attention=attention):
-            return {operation.out: attention.heads * attention.head_size}
+            return {operation.out: attention.heads * attention.value_size}
         case Route(routing=routing):
             return dict.fromkeys((routing.ids, routing.weights), routing.router.used)
         case Gate(routing=routing):
