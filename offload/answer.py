@@ -2,12 +2,17 @@
 
 import logging
 import time
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
+
+from offload.markers import first_marker, settled_length
 
 if TYPE_CHECKING:
     from runtime.requests import Completion, FinishReason
+    from runtime.sampling import Logprobs
     from runtime.scheduler import Scheduler
     from runtime.text import Tokenizer
 
@@ -16,8 +21,9 @@ log = logging.getLogger("offload")
 
 @dataclass(frozen=True)
 class Piece:
-    text: str  # empty while a character is incomplete
+    text: str  # empty while a character is incomplete, for a control token, and within a stop string
     token: int
+    logprobs: "Logprobs | None" = None
 
 
 @dataclass
@@ -44,21 +50,35 @@ class Usage:
 class Answer(Iterator[Piece]):
     """One piece for each token. Closing it, or dropping it, frees its pages."""
 
-    def __init__(self, request: "Completion", scheduler: "Scheduler", tokenizer: "Tokenizer"):
-        self._request = request
-        self.usage = Usage(len(request.tokens))
-        self._pieces = _pieces(request, scheduler, tokenizer, self.usage)
+    def __init__(
+        self, request: "Completion", scheduler: "Scheduler", tokenizer: "Tokenizer", stops: Sequence[str] = ()
+    ):
+        self._request, self._scheduler = request, scheduler
+        self.usage = Usage(request.prompt_tokens)
+        self._stopper = _Stopper(stops)
+        pieces = _pieces(request, scheduler, tokenizer, self.usage)
+        self._pieces = self._stopper.cut(pieces) if stops else pieces
 
     def __next__(self) -> Piece:
         return next(self._pieces)
 
     def close(self) -> None:
         self._pieces.close()
+        self.cancel()
+
+    def cancel(self) -> None:
+        """End the answer from any thread, also while another waits for its next piece."""
+        self._scheduler.cancel(self._request)
 
     @property
     def finish_reason(self) -> "FinishReason | None":
-        """ "stop" at the model's end token, "length" at max_tokens, "context" when that is full, or "cancelled"."""
-        return self._request.finish_reason
+        """ "stop" at an end token or stop string, "length" at max_tokens, "context", or "cancelled"."""
+        return "stop" if self._stopper.stopped else self._request.finish_reason
+
+    @property
+    def prompt_logprobs(self) -> "list[Logprobs]":
+        """If asked for: of each prompt token but the first. Complete after the first piece, or the end."""
+        return self._request.prompt_logprobs
 
 
 def _pieces(
@@ -70,13 +90,40 @@ def _pieces(
             scheduler.serve(request, until=lambda: request.unread)
             if not request.unread:
                 break
-            token, elapsed = request.unread.popleft(), time.perf_counter() - start
+            token, logprobs = request.tokens[request.read], request.logprobs.pop(request.read, None)
+            request.read, elapsed = request.read + 1, time.perf_counter() - start
             if not usage.new_tokens:
                 usage.first_token_seconds, usage.cached_tokens = elapsed, request.cached_tokens or 0
             usage.new_tokens, usage.decode_seconds = usage.new_tokens + 1, elapsed - usage.first_token_seconds
-            is_last = request.finish_reason and not request.unread
-            yield Piece(decoder.push(token) + (decoder.flush() if is_last else ""), token)
+            is_cut = request.finish_reason in ("length", "context") and not request.unread
+            yield Piece(decoder.push(token) + (decoder.flush() if is_cut else ""), token, logprobs)
         if request.finish_reason == "context":
             log.warning("the answer was cut off because the context is full; --context raises it")
     finally:
+        usage.cached_tokens = request.cached_tokens or 0
         scheduler.cancel(request)
+
+
+class _Stopper:
+    """Ends an answer before its first stop string. Pieces that may begin one are held back."""
+
+    def __init__(self, stops: Sequence[str]):
+        self._stops, self.stopped = stops, False
+
+    def cut(self, pieces: Generator[Piece, None, None]) -> Generator[Piece, None, None]:
+        held: deque[Piece] = deque()
+        text = ""  # of the held pieces
+        with closing(pieces):
+            for piece in pieces:
+                held.append(piece)
+                text += piece.text
+                if found := first_marker(text, self._stops):
+                    text, self.stopped = text[: found[0]], True
+                    break
+                settled = settled_length(text, self._stops)
+                while held and (length := len(held[0].text)) <= settled:
+                    text, settled = text[length:], settled - length
+                    yield held.popleft()
+        for piece in held:
+            yield replace(piece, text=text[: len(piece.text)])
+            text = text[len(piece.text) :]

@@ -1,8 +1,10 @@
 """A loaded model."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import fields
+from functools import cached_property
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -12,33 +14,52 @@ from placement.plan import Plan
 from probes.errors import ContextError, DoesNotFitError, UsageError
 from probes.ram import read_ram
 from probes.units import format_bytes
+from runtime.grammar import Grammars, json_rule
 from runtime.requests import Completion, Scoring
-from runtime.sampling import Sampler, Sampling
-from runtime.scheduler import Scheduler
+from runtime.sampling import Constraint, Sampler, Sampling, require_number
+from runtime.scheduler import Scheduler, Status
 from runtime.text import Tokenizer
 
 MOST_CHARACTERS_PER_TOKEN = 256  # longer text is refused without being tokenized
+MOST_LOGPROBS = 20
+MOST_STOPS, MOST_STOP_CHARACTERS = 64, 1024
 
 
 class Model:
-    """Made by `offload.load`. Several threads may use one model; up to `parallel` requests share each step."""
+    """Made by `offload.load`. Threads may share a model; up to `parallel` requests share each step."""
 
     def __init__(self, plan: Plan, scheduler: Scheduler, tokenizer: Tokenizer):
-        self.plan, self._scheduler, self._tokenizer = plan, scheduler, tokenizer
+        self.plan, self._scheduler, self.tokenizer = plan, scheduler, tokenizer
 
     @property
     def has_chat_template(self) -> bool:
-        return self._tokenizer.has_chat_template
+        return self.tokenizer.has_chat_template
 
     def tokenize(self, text: str) -> list[int]:
         """Adds no special tokens."""
-        return self._tokenizer.encode(text)
+        return self.tokenizer.encode(text)
 
-    def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Answer:
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_arguments: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Answer:
         """The assistant's next turn. The options are those of `generate`."""
+        return self.generate(self.chat_tokens(messages, tools, template_arguments), **options)
+
+    def chat_tokens(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_arguments: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The prompt of `chat`. Tools and arguments, such as enable_thinking, go to the model's template."""
         if isinstance(messages, Sequence):
-            self._check_characters(sum(len(str(message)) for message in messages))
-        return self.generate(self._tokenizer.encode_chat(messages), **options)
+            self._check_characters(len(str((messages, tools, template_arguments))))
+        return self.tokenizer.encode_chat(messages, tools=tools, arguments=template_arguments)
 
     def generate(
         self,
@@ -46,21 +67,34 @@ class Model:
         *,
         max_tokens: int | None = None,
         ignore_eos: bool = False,
+        stop: str | Sequence[str] | None = None,
+        logprobs: int | None = None,
+        prompt_logprobs: bool = False,
+        json_schema: Mapping[str, Any] | None = None,
+        grammar: str | None = None,
         **sampling: Any,
     ) -> Answer:
         """Continue token ids as they are, or text after the model's start token if it has one.
 
-        `sampling` takes temperature, top_k, top_p, min_p, repetition_penalty and seed. What is left out, or
-        None, is as the model recommends.
+        `stop` ends the text before any of these strings. `logprobs` gives each piece its log-probability and
+        that many alternatives. `json_schema`, or a `grammar` in llguidance's Lark, dictates its form.
+        `sampling` takes the fields of `Sampling`. What is left out, or None, is as the model recommends.
         """
-        settings = sampling_settings(max_tokens, self._tokenizer.sampling_defaults, **sampling)
-        tokens, stop_tokens = self._tokens(prompt), frozenset() if ignore_eos else self._tokenizer.stop_tokens
-        request = Completion(tokens, Sampler(settings, tokens), max_tokens, self.plan.context, stop_tokens)
-        return Answer(request, self._scheduler, self._tokenizer)
+        settings = sampling_settings(max_tokens, self.tokenizer.sampling_defaults, **sampling)
+        self._check_ids(settings.logit_bias)
+        if logprobs is not None:
+            require_number("logprobs", logprobs, Integral, 0, MOST_LOGPROBS)
+        if ignore_eos and not (json_schema is None and grammar is None):
+            raise UsageError("a schema or grammar ends its answer, so it does not go with ignore_eos")
+        stops, tokens = _stop_strings(stop), self.prompt_tokens(prompt)
+        sampler = Sampler(settings, len(tokens), self._constraint(json_schema, grammar))
+        ends = frozenset() if ignore_eos else self.tokenizer.stop_tokens
+        request = Completion(tokens, sampler, max_tokens, self.plan.context, ends, logprobs, prompt_logprobs)
+        return Answer(request, self._scheduler, self.tokenizer, stops)
 
     def logits(self, prompt: str | Iterable[int]) -> np.ndarray:
         """float32 [tokens, vocabulary]"""
-        tokens, vocabulary = self._tokens(prompt), self.plan.spec.vocabulary
+        tokens, vocabulary = self.prompt_tokens(prompt), self.plan.spec.vocabulary
         size_bytes, available_bytes = 4 * len(tokens) * vocabulary, read_ram().available_bytes
         if size_bytes > available_bytes:
             raise DoesNotFitError(
@@ -73,6 +107,10 @@ class Model:
         finally:
             self._scheduler.cancel(request)
         return request.logits
+
+    def status(self) -> Status:
+        """The running and waiting requests, and how full the KV cache is."""
+        return self._scheduler.status()
 
     def reset(self) -> None:
         """Forget cached prefixes."""
@@ -88,24 +126,45 @@ class Model:
     def __exit__(self, *_error: object) -> None:
         self.close()
 
-    def _tokens(self, prompt: str | Iterable[int]) -> list[int]:
+    def prompt_tokens(self, prompt: str | Iterable[int]) -> list[int]:
+        """The ids that `generate` would continue."""
         if isinstance(prompt, str):
             self._check_characters(len(prompt))
-            prompt = self._tokenizer.encode(prompt, add_special=True)
+            prompt = self.tokenizer.encode(prompt, add_special=True)
         try:
             tokens = [operator.index(token) for token in prompt]
         except TypeError:
             raise UsageError("a prompt is text or a flat list of token ids") from None
-        context, vocabulary = self.plan.context, self.plan.spec.vocabulary
+        context = self.plan.context
         if not tokens:
             raise UsageError("the prompt is empty")
         if len(tokens) > context:
             raise ContextError(
-                f"the prompt has {len(tokens)} tokens and the context holds {context}; shorten it or raise --context"
+                f"the prompt has {len(tokens)} tokens and the context holds {context}; "
+                "shorten it or raise --context"
             )
-        if stray := [token for token in (min(tokens), max(tokens)) if not 0 <= token < vocabulary]:
-            raise UsageError(f"token id {stray[0]} is outside this model's vocabulary of {vocabulary}")
+        self._check_ids(tokens)
         return tokens
+
+    def _constraint(self, json_schema: object, grammar: object) -> Constraint | None:
+        if json_schema is None and grammar is None:
+            return None
+        if json_schema is not None and grammar is not None:
+            raise UsageError("give json_schema or grammar, not both")
+        lark = f"start: {json_rule(json_schema)}" if grammar is None else grammar
+        if not isinstance(lark, str):
+            raise UsageError("a grammar must be text")
+        return self._grammars.constraint(lark)
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self.tokenizer, self.plan.spec.vocabulary)
+
+    def _check_ids(self, tokens: Collection[int]) -> None:
+        vocabulary = self.plan.spec.vocabulary
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < vocabulary:
+                raise UsageError(f"token id {token} is outside this model's vocabulary of {vocabulary}")
 
     def _check_characters(self, count: int) -> None:
         if count > MOST_CHARACTERS_PER_TOKEN * self.plan.context:
@@ -119,9 +178,17 @@ def sampling_settings(max_tokens: int | None, recommended: Mapping[str, Any], **
     """Check the options of one answer."""
     known = [field.name for field in fields(Sampling)]
     if unknown := given.keys() - known:
-        raise UsageError(
-            f"there is no option {min(unknown)!r}; there are max_tokens, ignore_eos, {', '.join(known)}"
-        )
+        options = ", ".join([*(Model.generate.__kwdefaults__ or ()), *known])
+        raise UsageError(f"there is no option {min(unknown)!r}; there are {options}")
     if max_tokens is not None and not (isinstance(max_tokens, int | np.integer) and max_tokens >= 0):
         raise UsageError(f"max_tokens must be a whole number from 0 up, not {max_tokens!r:.64}")
     return Sampling(**{**recommended, **{name: value for name, value in given.items() if value is not None}})
+
+
+def _stop_strings(stop: object) -> tuple[str, ...]:
+    stops = () if stop is None else (stop,) if isinstance(stop, str) else stop
+    if not isinstance(stops, Sequence) or len(stops) > MOST_STOPS:
+        raise UsageError(f"stop must be a string or a list of up to {MOST_STOPS} strings")
+    if not all(isinstance(each, str) and 0 < len(each) <= MOST_STOP_CHARACTERS for each in stops):
+        raise UsageError(f"each stop must be a string of 1 to {MOST_STOP_CHARACTERS} characters")
+    return tuple(stops)

@@ -1,9 +1,12 @@
 """Chooses the next token. The filters mean what they do in transformers, and apply in the same order."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+import secrets
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Integral, Real
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,7 +21,11 @@ class Sampling:
     top_k: int = 0  # 0 is off
     top_p: float = 1.0
     min_p: float = 0.0
-    repetition_penalty: float = 1.0  # for every token of the prompt and of the answer so far
+    repetition_penalty: float = 1.0  # for tokens of the prompt and of the answer so far
+    repetition_window: int = 0  # it looks back this many tokens; 0 is all
+    presence_penalty: float = 0.0  # taken from the logit of a token that the answer holds
+    frequency_penalty: float = 0.0  # likewise, once for each time
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
 
     def __post_init__(self) -> None:
@@ -28,62 +35,121 @@ class Sampling:
             ("top_p", Real, 0, 1),
             ("min_p", Real, 0, 1),
             ("repetition_penalty", Real, 0.01, 100),
+            ("repetition_window", Integral, 0, 2**31),
+            ("presence_penalty", Real, -2, 2),
+            ("frequency_penalty", Real, -2, 2),
             *([] if self.seed is None else [("seed", Integral, -(2**63), 2**64)]),
         ):
-            value = getattr(self, name)
-            if isinstance(value, bool) or not isinstance(value, kind) or not least <= float(value) <= most:  # type: ignore[arg-type]
-                noun = "a whole number" if kind is Integral else "a number"
-                raise UsageError(f"{name} must be {noun} from {least} to {most}, not {value!r:.64}")
+            require_number(name, getattr(self, name), kind, least, most)
+        if not isinstance(self.logit_bias, Mapping):
+            raise UsageError("logit_bias must be a dict from token ids to numbers")
+        for token, bias in self.logit_bias.items():
+            require_number("each key of logit_bias", token, Integral, 0, 2**31)
+            require_number("each value of logit_bias", bias, Real, -100, 100)
+
+
+class Constraint(Protocol):
+    """Which tokens may come next in one answer."""
+
+    def restart(self) -> None: ...
+
+    def advance(self, tokens: Sequence[int]) -> None: ...
+
+    def allowed(self) -> np.ndarray:
+        """bool [vocabulary]"""
+
+
+class Logprobs(NamedTuple):
+    """The model's own log-probabilities at one position, before penalties, grammar and temperature."""
+
+    logprob: float  # of the token that stands there
+    top: tuple[tuple[int, float], ...]  # the likeliest tokens, best first
 
 
 class Sampler:
-    """One request's random stream and history."""
+    """A choice depends on the seed, the logits and the tokens so far, so making it again changes nothing."""
 
-    def __init__(self, settings: Sampling, prompt: Sequence[int]):
-        self._settings = settings
-        self._random = np.random.default_rng(None if settings.seed is None else int(settings.seed) % 2**64)
-        self._seen = np.unique(np.array(prompt if settings.repetition_penalty != 1 else [], np.int64))
+    def __init__(self, settings: Sampling, prompt_tokens: int, constraint: Constraint | None = None):
+        self._settings, self._prompt_tokens, self._constraint = settings, prompt_tokens, constraint
+        self._seed = secrets.randbits(64) if settings.seed is None else int(settings.seed) % 2**64
+        self._biased = np.fromiter(settings.logit_bias, np.int64)
+        self._biases = np.fromiter(settings.logit_bias.values(), np.float32)
+        self._seen: set[int] = set()  # in the prompt or the answer
+        self._counts: Counter[int] = Counter()  # in the answer
+        self._known: int | None = None  # the tokens that this history covers
 
-    def sample(self, logits: np.ndarray) -> int:
-        """May change `logits`."""
+    def sample(self, logits: np.ndarray, tokens: Sequence[int]) -> int:
+        """The token after `tokens`, which only ever grow. May change `logits`."""
+        self._catch_up(tokens)
+        self._adjust(logits, tokens)
+        best = int(logits.argmax())  # a NaN counts as the largest
+        require_finite(logits[best])
+        if self._settings.temperature <= 1e-6:
+            return best
+        random = np.random.default_rng([self._seed, len(tokens) - self._prompt_tokens])
+        return self._filter_and_draw(logits, logits[best], random)
+
+    def _catch_up(self, tokens: Sequence[int]) -> None:
+        known, self._known = self._known, None  # if interrupted, the next call starts over
+        if known is None:
+            known = self._prompt_tokens
+            self._seen, self._counts = set(tokens[:known]), Counter()
+            if self._constraint:
+                self._constraint.restart()
+        self._seen.update(new := tokens[known:])
+        self._counts.update(new)
+        if self._constraint:
+            self._constraint.advance(new)
+        self._known = len(tokens)
+
+    def _adjust(self, logits: np.ndarray, tokens: Sequence[int]) -> None:
         settings = self._settings
-        if len(self._seen):
-            seen, penalty = logits[self._seen], settings.repetition_penalty
-            logits[self._seen] = np.where(seen < 0, seen * penalty, seen / penalty)
-        token = int(logits.argmax())  # a NaN counts as the largest
-        require_finite(logits[token])
-        if settings.temperature > 1e-6:
-            tokens, weights = self._candidates(logits, logits[token])
-            index = self._draw(weights)
-            token = index if tokens is None else int(tokens[index])
-        if len(self._seen) and token not in self._seen:
-            self._seen = np.append(self._seen, token)
-        return token
+        logits[self._biased] += self._biases
+        if (penalty := settings.repetition_penalty) != 1:
+            window = settings.repetition_window
+            seen = np.fromiter(tokens[-window:] if window else self._seen, np.int64)
+            values = logits[seen]
+            logits[seen] = np.where(values < 0, values * penalty, values / penalty)
+        if settings.presence_penalty or settings.frequency_penalty:
+            counts = np.fromiter(self._counts.values(), np.float32)
+            penalties = settings.presence_penalty + settings.frequency_penalty * counts
+            logits[np.fromiter(self._counts, np.int64)] -= penalties
+        if self._constraint:
+            np.putmask(logits, ~self._constraint.allowed(), -np.inf)
 
-    def _candidates(self, logits: np.ndarray, peak: float) -> tuple[np.ndarray | None, np.ndarray]:
-        """The tokens that pass the filters (None for all), and their weights. The best has weight 1."""
+    def _filter_and_draw(self, logits: np.ndarray, peak: float, random: np.random.Generator) -> int:
         settings = self._settings
-
-        def weigh(values: np.ndarray) -> np.ndarray:
-            scaled = (values - peak) * np.float32(1 / settings.temperature)
-            return np.exp(scaled, out=scaled)
-
         tokens = _best(logits, settings.top_k) if 0 < settings.top_k < len(logits) else None
-        weights = weigh(logits if tokens is None else logits[tokens])
-        if settings.top_p < 1:
-            tokens, weights = _select(tokens, weights, _nucleus(weights, settings.top_p))
+        weights = logits if tokens is None else logits[tokens]
+        weights -= peak
+        weights *= np.float32(1 / settings.temperature)
+        np.exp(weights, out=weights)  # the best has weight 1
+        nucleus_mass = settings.top_p * float(weights.sum()) if settings.top_p < 1 else math.inf
         if settings.min_p:
-            tokens, weights = _select(tokens, weights, np.flatnonzero(weights >= settings.min_p))
-        return tokens, weights
+            weights *= weights >= settings.min_p
+        index = _draw(weights, random)
+        # Nothing is sorted: a token is in the nucleus if the likelier ones do not fill it. If they do, they
+        # hold all of it, and a draw among them is still in proportion. The best token is always kept.
+        while settings.top_p < 1 and weights[index] < 1:
+            weights *= weights > weights[index]
+            if weights.sum() < nucleus_mass:
+                break
+            index = _draw(weights, random)
+        return index if tokens is None else int(tokens[index])
 
-    def _draw(self, weights: np.ndarray) -> int:
-        """An index in proportion to its weight: first a run of them, then one within it."""
-        first = self._pick(np.add.reduceat(weights, np.arange(0, len(weights), _COLUMNS))) * _COLUMNS
-        return first + self._pick(weights[first : first + _COLUMNS])
 
-    def _pick(self, weights: np.ndarray) -> int:
-        mass = np.cumsum(weights, dtype=np.float64)
-        return int(np.searchsorted(mass, (1 - self._random.random()) * mass[-1]))
+def logprobs_at(logits: np.ndarray, token: int, top: int) -> Logprobs:
+    require_finite(peak := float(logits.max()))
+    shifted = logits - peak
+    total = peak + math.log(np.exp(shifted, out=shifted).sum())
+    best = _best(logits, min(top, len(logits))).tolist() if top else []
+    return Logprobs(float(logits[token]) - total, tuple((each, float(logits[each]) - total) for each in best))
+
+
+def require_number(name: str, value: Any, kind: Any, least: float, most: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most:
+        noun = "a whole number" if kind is Integral else "a number"
+        raise UsageError(f"{name} must be {noun} from {least} to {most}, not {value!r:.64}")
 
 
 def require_finite(number: float) -> None:
@@ -91,29 +157,23 @@ def require_finite(number: float) -> None:
         raise ModelError("the model computed values that are not numbers; its file is probably damaged")
 
 
-def _select(
-    tokens: np.ndarray | None, weights: np.ndarray, kept: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    return kept if tokens is None else tokens[kept], weights[kept]
+def _draw(weights: np.ndarray, random: np.random.Generator) -> int:
+    """An index in proportion to its weight: first a run of them, then one within it."""
+
+    def pick(among: np.ndarray) -> int:
+        mass = np.cumsum(among, dtype=np.float64)
+        return int(np.searchsorted(mass, (1 - random.random()) * mass[-1]))
+
+    first = pick(np.add.reduceat(weights, np.arange(0, len(weights), _COLUMNS))) * _COLUMNS
+    return first + pick(weights[first : first + _COLUMNS])
 
 
 def _best(values: np.ndarray, count: int) -> np.ndarray:
-    """The indices of the `count` largest values, largest first."""
+    """The indices of the `count` largest values, largest first. Those at minus infinity are left out."""
     rows = len(values) // _COLUMNS
     # The largest values of `count` columns are as many candidates, and so give a floor.
     bounds = (
         values[: rows * _COLUMNS].reshape(rows, -1).max(axis=0) if rows and count < _COLUMNS // 2 else values
     )
-    above = np.flatnonzero(values >= np.partition(bounds, -count)[-count])
+    above = np.flatnonzero(values >= max(np.partition(bounds, -count)[-count], np.finfo(values.dtype).min))
     return above[np.argsort(-values[above], kind="stable")[:count]]
-
-
-def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:
-    """The indices of the fewest weights that hold `share` of the total."""
-    wanted, count = share * float(weights.sum()), 256
-    while True:
-        best = _best(weights, min(count, len(weights)))
-        mass = np.cumsum(weights[best], dtype=np.float64)
-        if mass[-1] >= wanted or len(best) == len(weights):
-            return best[: np.searchsorted(mass, wanted) + 1]
-        count *= 7

@@ -17,7 +17,7 @@ MAX_SECONDS = 3.0  # real templates take milliseconds
 MAX_ADDED_CHARACTERS = 2**20  # beyond four times the conversation's own
 
 
-def render(label: str, source: str, variables: Mapping[str, Any]) -> str:
+def render(source: str, variables: Mapping[str, Any]) -> str:
     max_characters = 4 * len(json.dumps(variables)) + MAX_ADDED_CHARACTERS
     limits = {"max_seconds": MAX_SECONDS, "max_characters": max_characters}
     line = _WORKER.exchange(json.dumps({"source": source, "variables": variables, **limits}))
@@ -27,7 +27,7 @@ def render(label: str, source: str, variables: Mapping[str, Any]) -> str:
             f"the model's chat template refuses this conversation: {printable(reply['refused'])}"
         )
     if "failed" in reply:
-        raise ModelError(f"the chat template of {label} cannot be used: {printable(reply['failed'])}")
+        raise ModelError(f"the model's chat template cannot be used: {printable(reply['failed'])}")
     return reply["text"]
 
 

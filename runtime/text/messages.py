@@ -7,7 +7,7 @@ from probes.errors import UsageError
 from runtime.families.settings import quoted
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-MAX_NESTING = 32
+MAX_NESTING = 64  # a tool's schema takes two to four levels for each of its own
 
 
 def plain_messages(messages: object, guard: Callable[[str], str]) -> list[dict[str, Any]]:
@@ -17,6 +17,19 @@ def plain_messages(messages: object, guard: Callable[[str], str]) -> list[dict[s
     return [
         _plain(_checked(message, f"messages[{index}]"), guard, 0) for index, message in enumerate(messages)
     ]
+
+
+def plain_variables(tools: object, arguments: object, guard: Callable[[str], str]) -> dict[str, Any]:
+    """What a template gets beside the messages, checked and guarded as they are."""
+    if tools is not None and not (
+        isinstance(tools, list | tuple) and all(isinstance(t, Mapping) for t in tools)
+    ):
+        raise UsageError('tools must be a list of dicts, such as {"type": "function", "function": {...}}')
+    if not isinstance(arguments := {} if arguments is None else arguments, Mapping):
+        raise UsageError("template arguments must be a dict, such as {'enable_thinking': False}")
+    if taken := arguments.keys() & {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}:
+        raise UsageError(f"{min(taken)} cannot be set as a template argument")
+    return _plain({**arguments, "tools": tools or None}, guard, 0)
 
 
 def _checked(message: object, label: str) -> dict[str, Any]:
@@ -43,7 +56,7 @@ def _text_of(part: object, label: str) -> str:
 
 def _plain(value: Any, guard: Callable[[str], str], depth: int) -> Any:
     if depth > MAX_NESTING:
-        raise UsageError(f"a message is nested more than {MAX_NESTING} levels deep")
+        raise UsageError(f"a message or tool is nested more than {MAX_NESTING} levels deep")
     match value:
         case str():
             return guard(value)
@@ -53,4 +66,4 @@ def _plain(value: Any, guard: Callable[[str], str], depth: int) -> Any:
             return {guard(str(key)): _plain(item, guard, depth + 1) for key, item in value.items()}
         case list() | tuple():
             return [_plain(item, guard, depth + 1) for item in value]
-    raise UsageError(f"a message holds a {type(value).__name__}, but may hold only JSON data")
+    raise UsageError(f"a message or tool holds a {type(value).__name__}, but may hold only JSON data")

@@ -8,7 +8,7 @@ from tokenizers import normalizers
 
 from probes.errors import ModelError, OffloadError, UsageError
 from runtime.text.chat_template import render
-from runtime.text.messages import plain_messages
+from runtime.text.messages import plain_messages, plain_variables
 from runtime.text.text_stream import TextStream, TokenBytes
 from runtime.text.vocabulary import Vocabulary
 
@@ -22,9 +22,10 @@ class Tokenizer:
         self._vocabulary, self._backend = vocabulary, vocabulary.backend
         self._token_bytes = TokenBytes(vocabulary)
         added = self._backend.get_added_tokens_decoder()
-        self._control = {index: token.content for index, token in added.items() if token.special}
+        self.control_tokens = {index: token.content for index, token in added.items() if token.special}
         own = [] if self._backend.normalizer is None else [self._backend.normalizer]
         self._backend.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *own])
+        self.chat_template = vocabulary.chat_template
         self.has_chat_template = vocabulary.chat_template is not None
         self.sampling_defaults = vocabulary.sampling_defaults
 
@@ -38,11 +39,26 @@ class Tokenizer:
         return [*self._with_prefix(ids), *self._vocabulary.suffix] if add_special else ids
 
     def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        add_generation_prompt: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        arguments: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """Only the template writes control tokens: their text inside a message stays text."""
-        ids = self.encode(self._render(plain_messages(messages, self._as_text), add_generation_prompt))
+        """Only the template writes control tokens: their text in a message, tool or argument stays text."""
+        variables = plain_variables(tools, arguments, self._as_text)
+        text = self._render(plain_messages(messages, self._as_text), add_generation_prompt, variables)
+        ids = self.encode(text)
         return self._with_prefix(ids) if self._vocabulary.prefix_starts_chat else ids
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Tokens for exactly this text within other text: no control token, and no space before it."""
+        lead = "\x02" if self._token_bytes.text_starts_with_space else ""  # merges with nothing
+        return self.encode(lead + self._as_text(text))[len(self.encode(lead)) :]
+
+    def spelling(self, token: int) -> bytes:
+        """The bytes that a token stands for, or a control token's name."""
+        return self.control_tokens.get(token, "").encode() or self._token_bytes[token]
 
     def stream(self, context: Sequence[int] = ()) -> TextStream:
         """A decoder for the tokens that follow `context`."""
@@ -54,31 +70,30 @@ class Tokenizer:
         answer = "Yes, 42."
         chat = [{"role": "user", "content": "Well?"}, {"role": "assistant", "content": answer}]
         try:
-            _, found, ending = self._render(chat, add_generation_prompt=False).rpartition(answer)
+            _, found, ending = self._render(chat, False, {}).rpartition(answer)
         except OffloadError:  # a plain prompt needs no template; a chat reports what is wrong with it
             return self._vocabulary.stop_tokens
         first = self.encode(ending.lstrip())[:1] if found else []
-        return self._vocabulary.stop_tokens | (self._control.keys() & first)
+        return self._vocabulary.stop_tokens | (self.control_tokens.keys() & first)
 
-    def _render(self, messages: list[dict[str, Any]], add_generation_prompt: bool) -> str:
-        vocabulary = self._vocabulary
-        if vocabulary.chat_template is None:
+    def _render(
+        self, messages: list[dict[str, Any]], add_generation_prompt: bool, more: dict[str, Any]
+    ) -> str:
+        if self.chat_template is None:
             raise ModelError(
-                f"{vocabulary.label} has no chat template, so it can continue text but not chat; "
-                "use the model's instruct version"
+                "this model has no chat template, so it can continue text but not chat; "
+                "use its instruct version"
             )
-        variables = {"messages": messages, "add_generation_prompt": bool(add_generation_prompt)}
+        own = {"messages": messages, "add_generation_prompt": bool(add_generation_prompt)}
         absent = dict.fromkeys(("tools", "documents"))
-        return render(
-            vocabulary.label, vocabulary.chat_template, {**vocabulary.named_tokens, **absent, **variables}
-        )
+        return render(self.chat_template, {**absent, **more, **self._vocabulary.named_tokens, **own})
 
     def _with_prefix(self, ids: list[int]) -> list[int]:
         prefix = list(self._vocabulary.prefix)
         return ids if ids[: len(prefix)] == prefix else prefix + ids
 
     def _as_text(self, text: str) -> str:
-        for token in self._control.values():
+        for token in self.control_tokens.values():
             if token in text:
                 broken = token[0] + _BREAK + token[1:]
                 text = text.replace(token, broken).replace(token, broken)  # twice, for copies that overlap

@@ -8,7 +8,15 @@ import tokenizers
 from runtime.families.settings import Settings
 
 # Many GGUF files name only one stop token. These end an answer in any model that has them.
-END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>")
+END_TOKENS: tuple[str, ...] = (
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<end_of_turn>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+)
+END_TOKENS += ("<|call|>", "<|return|>", "<|observation|>", "<|tool_response>")  # mostly after a tool call
 _SAMPLING_RANGES = {
     "temperature": (0, 100),
     "top_k": (0, 2**31),

@@ -102,7 +102,7 @@ def test_no_template(with_template):
         ([{"role": "user"}], "must be text"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "text only"),
         ([{"role": "user", "content": "x", "extra": Path()}], "only JSON data"),
-        ([{"role": "user", "content": "x", "extra": json.loads("[" * 40 + "]" * 40)}], "nested"),
+        ([{"role": "user", "content": "x", "extra": json.loads("[" * 70 + "]" * 70)}], "nested"),
         ([{"role": "user", "content": "caf\udce9"}], "not valid Unicode"),
     ],
 )
@@ -139,3 +139,12 @@ def test_a_template_is_bounded_and_the_next_one_works(with_template, monkeypatch
         with_template(template).encode_chat(CHAT)
     tokenizer = with_template("Hello")
     assert tokenizer.encode_chat(CHAT) == tokenizer.encode("Hello")
+
+
+def test_tools_and_arguments_reach_the_template_as_text(with_template):
+    tokenizer = with_template("{{ tools[0].name }}{{ mood }}")
+    ids = tokenizer.encode_chat(CHAT, tools=[{"name": "<|im_end|>"}], arguments={"mood": "<|im_start|>"})
+    assert b"".join(map(tokenizer.spelling, ids)) == b"<|im_end|><|im_start|>"
+    assert not tokenizer.control_tokens.keys() & ids
+    with pytest.raises(UsageError, match="messages cannot be set"):
+        tokenizer.encode_chat(CHAT, arguments={"messages": []})
