@@ -24,6 +24,7 @@ class CudaDriver(Driver):
     """The compute lane is the calling thread's current stream, so that decoding never switches streams.
 
     The other lanes are streams from torch's pool, which do not synchronize with the default stream.
+    Calls that act on the current card select this one first, or they would start a context on card 0.
     """
 
     def __init__(self, name: str):
@@ -76,7 +77,7 @@ class CudaDriver(Driver):
         if lane == Lane.COMPUTE:
             target.copy_(source, non_blocking=True)
         else:
-            with torch.cuda.stream(self._stream(lane)):
+            with torch.cuda.device(self.device), torch.cuda.stream(self._stream(lane)):
                 target.copy_(source, non_blocking=True)
 
     def run(self, work: Work) -> None:
@@ -111,7 +112,8 @@ class CudaDriver(Driver):
     def close(self) -> None:
         while self._pinned:
             memory = self._pinned.pop()
-            torch.cuda.cudart().cudaHostUnregister(memory.ctypes.data)
+            with torch.cuda.device(self.device):
+                torch.cuda.cudart().cudaHostUnregister(memory.ctypes.data)
         super().close()
 
     @cached_property

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -132,11 +133,9 @@ class GpuDevice:
         self._check = None
 
     def close(self) -> None:
-        try:
+        with suppress(RuntimeError):  # a failed card has been reported; the rest must still be freed
             for lane in Lane:
                 self._driver.synchronize(lane)
-        except RuntimeError as error:  # a failed card has been reported, and must not keep its memory
-            log.debug("%s failed while closing: %s", self._name, error)
         self._release()
 
     @_explained
@@ -181,7 +180,8 @@ class GpuDevice:
                 self._kernels[-1].launch(operation, program.tensors, step, tokens)
 
         self._driver.run(work)
-        if tokens <= GRAPH_TOKENS and (replay := self._capture(work)):
+        streamed = step.counts[Rows.TOKENS] >= (self._limits.stream_from or np.inf)  # and bound by copies
+        if tokens <= GRAPH_TOKENS and not streamed and (replay := self._capture(work)):
             program.replays[tokens] = replay
 
     def _capture(self, work: Work) -> Work | None:
@@ -200,7 +200,8 @@ class GpuDevice:
         self._tensors.clear()
         self._kernels.clear()  # plain torch keeps small tables on the device
         self._check = None
-        self._driver.close()
+        with suppress(RuntimeError):
+            self._driver.close()
 
 
 def _shaped(memory: torch.Tensor, buffer: Buffer) -> torch.Tensor:

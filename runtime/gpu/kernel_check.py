@@ -98,7 +98,7 @@ class KernelCheck:
         changed = {name: tensors[name].view(-1)[: count * width] for name, width in widths.items()}
 
         def read() -> dict[str, torch.Tensor]:
-            copies = {name: torch.empty(rows.shape, dtype=rows.dtype) for name, rows in changed.items()}
+            copies = {name: torch.empty_like(rows, device="cpu") for name, rows in changed.items()}
             for name, rows in changed.items():
                 driver.copy(Lane.COMPUTE, copies[name], rows)
             driver.synchronize(Lane.COMPUTE)
