@@ -1,8 +1,8 @@
-"""Attention over the paged cache: append the step's keys and values, attend, and publish the result.
+"""Attention over the paged cache.
 
-Each span of SPAN_TOKENS absolute positions gives a partial softmax, and partials fold together from the
-first span on. A row's result is therefore the same whether one thread folds as it goes or several share
-the spans, and whichever rows are scored beside it.
+Each span of SPAN_TOKENS absolute positions gives a partial softmax, and partials fold together in order. A
+row's result is therefore the same whether one thread folds as it goes or several share the spans, and
+whichever rows are scored beside it.
 """
 
 import numpy as np
@@ -11,93 +11,29 @@ from placement.cpu_scratch import SPAN_TOKENS, SPLIT_TOKENS, THREAD_BYTES
 from placement.plan import PAGE_TOKENS
 from placement.weight_types import SLAB
 from runtime.cpu import slabs
-from runtime.cpu.addresses import Record, call, float32s, int32s, int64s, uint16s
+from runtime.cpu.addresses import call, float32s, int32s, int64s
+from runtime.cpu.cache import attention_at, head_in_page
 from runtime.cpu.compiler import inline, routine
-from runtime.cpu.rows import inverse_rms, publish
+from runtime.cpu.rows import publish
 from runtime.cpu.team import PREPARE
 
 BLOCK_ROWS = 128  # query rows that share a read of the cache; the largest group of heads
-LARGEST_HEAD = 256
+LARGEST_HEAD = 640  # values of a query, with any latent part
 _SPAN_PAGES = SPAN_TOKENS // PAGE_TOKENS
 
 # A thread's scratch.
-_PAGES, _AHEAD, _LIMITS = 0, 256, 1024
+_PAGES, _AHEAD, _SUMMARIES = 0, 256, 512
+_STARTS, _ENDS = 1024, 2048  # the positions that each row sees
 _SCORES = 4 << 10
 _MIXED = 32 << 10
-_PARTIAL = 60 << 10
 _QUERIES = 64 << 10
 _RUNNING = _QUERIES + 4 * BLOCK_ROWS * LARGEST_HEAD
 assert _RUNNING + 4 * BLOCK_ROWS * (LARGEST_HEAD + SLAB) <= THREAD_BYTES
 
-ATTENTION = Record(
-    "count positions sequences page_tables table_pages rotations rotation_stride pair_stride pairs interleaved "
-    "heads kv_heads size padded queries keys values query_norm key_norm cache kernel tile_rows "
-    "attended out partials context_spans heads_per_unit blocks "
-    "block_count split_spans",  # these two are set for each step
-    floats="epsilon scale",
-)
-_attention = ATTENTION.at
-
-
-def append(record: int, first: int, last: int, scratch: int) -> int:
-    """A unit is one token of one KV head, with its query heads."""
-    layer = _attention(record)
-    tokens, group, size = int32s(layer.count)[0], layer.heads // layer.kv_heads, layer.size
-    if first == PREPARE:
-        return tokens * layer.kv_heads
-    for unit in range(first, last):
-        head, token = divmod(unit, tokens)
-        for query in range(head * group, (head + 1) * group):
-            _rotate(record, layer.queries + 4 * (token * layer.heads + query) * size, layer.query_norm, token)
-        offset, position = 4 * (token * layer.kv_heads + head) * size, int32s(layer.positions)[token]
-        _rotate(record, layer.keys + offset, layer.key_norm, token)
-        for column in range(0, size, SLAB):
-            for index, rows in enumerate((layer.values, layer.keys)):
-                values = slabs.load_first(rows + offset + 4 * column, size - column)
-                slabs.store_halves(scratch + 2 * (index * LARGEST_HEAD + column), values)
-        page, slot = _page(record, token, position // PAGE_TOKENS, head), position % PAGE_TOKENS
-        halves, cached = uint16s(scratch), uint16s(page)
-        for dimension in range(size):
-            cached[slot * size + dimension] = halves[dimension]
-        for dimension in range(size):
-            cached[(size + dimension) * PAGE_TOKENS + slot] = halves[LARGEST_HEAD + dimension]
-    return 0
-
-
-@inline
-def _page(record: int, token: int, index: int, head: int) -> int:
-    layer = _attention(record)
-    page = int32s(layer.page_tables)[int32s(layer.sequences)[token] * layer.table_pages + index]
-    return layer.cache + (page * layer.kv_heads + head) * 4 * PAGE_TOKENS * layer.size
-
-
-@routine
-def _rotate(record: int, address: int, norm: int, token: int) -> None:
-    layer, head = _attention(record), float32s(address)
-    if norm:
-        scale = inverse_rms(address, layer.size, layer.epsilon)
-        for dimension in range(layer.size):
-            head[dimension] = head[dimension] * scale * float32s(norm)[dimension]
-    rotation = layer.rotations + token * layer.rotation_stride
-    cosines, sines, pairs = float32s(rotation), float32s(rotation + layer.pair_stride), layer.pairs
-    if layer.interleaved:
-        for pair in range(pairs):
-            head[2 * pair], head[2 * pair + 1] = _turn(
-                head[2 * pair], head[2 * pair + 1], cosines[pair], sines[pair]
-            )
-    else:
-        for pair in range(pairs):
-            head[pair], head[pairs + pair] = _turn(head[pair], head[pairs + pair], cosines[pair], sines[pair])
-
-
-@inline
-def _turn(x: float, y: float, cosine: float, sine: float) -> tuple[float, float]:
-    return x * cosine - y * sine, y * cosine + x * sine
-
 
 def attend(record: int, first: int, last: int, scratch: int) -> int:
     """A unit is a block of one sequence's tokens under one KV head; when split, one span of that."""
-    layer = _attention(record)
+    layer = attention_at(record)
     if first == PREPARE:
         _divide(record, last)
         return layer.kv_heads * layer.block_count * max(layer.split_spans, 1)
@@ -105,110 +41,152 @@ def attend(record: int, first: int, last: int, scratch: int) -> int:
         whole, span = divmod(unit, max(layer.split_spans, 1))
         head, block = divmod(whole, layer.block_count)
         start, end = int32s(layer.blocks)[block], int32s(layer.blocks)[block + 1]
-        _attend_block(record, head, start, end, span, scratch)
+        _attend_block(record, head, start, end, layer.first_span + span, scratch)
     return 0
+
+
+@inline
+def _first_seen(record: int, token: int) -> int:
+    layer = attention_at(record)
+    return max(0, int32s(layer.positions)[token] + 1 - layer.window) if layer.window else 0
 
 
 @inline
 def _divide(record: int, threads: int) -> None:
     """List the first token of each block, and split the spans if blocks and heads are too few."""
-    layer = _attention(record)
+    layer = attention_at(record)
     tokens, blocks, sequences = int32s(layer.count)[0], int32s(layer.blocks), int32s(layer.sequences)
-    count, deepest, block_tokens = 0, 0, BLOCK_ROWS // (layer.heads // layer.kv_heads)
+    count, lowest, highest, block_tokens = 0, 1 << 40, 0, BLOCK_ROWS // (layer.heads // layer.kv_heads)
     for token in range(tokens):
         if not count or sequences[token] != sequences[token - 1] or token - blocks[count - 1] == block_tokens:
             blocks[count] = token
             count += 1
-        deepest = max(deepest, int32s(layer.positions)[token])
+        lowest = min(lowest, _first_seen(record, token) // SPAN_TOKENS)
+        highest = max(highest, int32s(layer.positions)[token] // SPAN_TOKENS)
     blocks[count] = tokens
     split = (
-        tokens <= SPLIT_TOKENS
-        and threads > 1
-        and deepest >= SPAN_TOKENS
-        and count * layer.kv_heads < 8 * threads
+        tokens <= SPLIT_TOKENS and threads > 1 and highest > lowest and count * layer.kv_heads < 8 * threads
     )
-    layer.block_count, layer.split_spans = count, deepest // SPAN_TOKENS + 1 if split else 0
+    layer.block_count, layer.first_span, layer.split_spans = (
+        count,
+        lowest,
+        highest + 1 - lowest if split else 0,
+    )
 
 
 @routine
-def _attend_block(record: int, head: int, start: int, end: int, first_span: int, scratch: int) -> None:
-    layer = _attention(record)
-    group, padded, partial_bytes = layer.heads // layer.kv_heads, 4 * layer.padded, 4 * (layer.padded + SLAB)
-    rows, limits = (end - start) * group, int64s(scratch + _LIMITS)
+def _attend_block(record: int, head: int, start: int, end: int, own_span: int, scratch: int) -> None:
+    layer, starts, ends = attention_at(record), int64s(scratch + _STARTS), int64s(scratch + _ENDS)
+    group = layer.heads // layer.kv_heads
+    rows = (end - start) * group
     for row in range(rows):
-        limits[row] = int32s(layer.positions)[start + row // group] + 1
-        query = layer.queries + 4 * layer.size * _query_index(record, head, start, row)
-        for column in range(0, layer.size, SLAB):
-            values = slabs.load_first(query + 4 * column, layer.size - column) * layer.scale
-            slabs.store(scratch + _QUERIES + row * padded + 4 * column, values)
+        token, query = start + row // group, _query_index(record, head, start, row)
+        starts[row], ends[row] = _first_seen(record, token), int32s(layer.positions)[token] + 1
+        target = _scale_into(
+            record, scratch + _QUERIES + 4 * row * layer.query_floats, layer.queries, query, layer.key_size
+        )
+        if layer.latent_queries:
+            _scale_into(record, target, layer.latent_queries, query, layer.value_size)
 
-    spans, last_page = (limits[rows - 1] - 1) // SPAN_TOKENS + 1, (limits[rows - 1] - 1) // PAGE_TOKENS
-    for span in range(first_span, min(first_span + 1, spans) if layer.split_spans else spans):
+    first_page, last_page = starts[0] // PAGE_TOKENS, (ends[rows - 1] - 1) // PAGE_TOKENS
+    first_span, last_span = first_page // _SPAN_PAGES, last_page // _SPAN_PAGES
+    for span in range(first_span, last_span + 1):
+        if layer.split_spans and span != own_span:
+            continue
         next_span, next_head = (
-            (span + 1, head) if span + 1 < spans else (0, min(head + 1, layer.kv_heads - 1))
+            (span + 1, head) if span < last_span else (first_span, min(head + 1, layer.kv_heads - 1))
         )
         for index in range(_SPAN_PAGES + 1):
-            int64s(scratch + _PAGES)[index] = _page(
-                record, start, min(span * _SPAN_PAGES + index, last_page), head
-            )
-            int64s(scratch + _AHEAD)[index] = _page(
-                record, start, min(next_span * _SPAN_PAGES + index, last_page), next_head
-            )
-        row, base = 0, span * SPAN_TOKENS
-        while limits[row] <= base:
+            page = max(first_page, min(span * _SPAN_PAGES + index, last_page))
+            next_page = max(first_page, min(next_span * _SPAN_PAGES + index, last_page))
+            int64s(scratch + _PAGES)[index] = head_in_page(record, start, page, head)
+            int64s(scratch + _AHEAD)[index] = head_in_page(record, start, next_page, next_head)
+        row, last_row = 0, rows
+        while ends[row] <= span * SPAN_TOKENS:
             row += 1
-        while row < rows:
-            count = (rows - row) // -((row - rows) // layer.tile_rows)  # tiles of equal size
-            tokens = min(limits[row + count - 1] - base, SPAN_TOKENS)
-            pages, ahead = scratch + _PAGES, scratch + _AHEAD
-            call(
-                layer.kernel,
-                count,
-                scratch + _QUERIES + row * padded,
-                scratch + _SCORES,
-                pages,
-                ahead,
-                tokens,
-            )
-            for index in range(count):
-                seen = min(limits[row + index] - base, SPAN_TOKENS)
-                _softmax(
-                    scratch + _SCORES + 4 * index * SPAN_TOKENS, seen, tokens, scratch + _PARTIAL + 8 * index
-                )
-            call(layer.kernel, -count, scratch + _SCORES, scratch + _MIXED, pages, ahead, tokens)
-            for index in range(count):
-                target, fresh = scratch + _RUNNING + (row + index) * partial_bytes, span == 0
-                if layer.split_spans:
-                    query = _query_index(record, head, start, row + index)
-                    target, fresh = (
-                        layer.partials + (query * layer.context_spans + span) * partial_bytes,
-                        True,
-                    )
-                _fold(
-                    target, scratch + _MIXED + index * padded, scratch + _PARTIAL + 8 * index, padded, fresh
-                )
+        while starts[last_row - 1] >= (span + 1) * SPAN_TOKENS:
+            last_row -= 1
+        while row < last_row:
+            count = (last_row - row) // -((row - last_row) // layer.tile_rows)  # tiles of equal size
+            _attend_tile(record, head, start, row, count, span, scratch)
             row += count
-    if not layer.split_spans:
-        for row in range(rows):
-            _conclude(
-                record, scratch + _RUNNING + row * partial_bytes, _query_index(record, head, start, row)
-            )
+    for row in range(0 if layer.split_spans else rows):
+        _conclude(
+            record, scratch + _RUNNING + row * _partial_bytes(record), _query_index(record, head, start, row)
+        )
+
+
+@inline
+def _scale_into(record: int, target: int, queries: int, query: int, size: int) -> int:
+    for column in range(0, size, SLAB):
+        slabs.store(
+            target,
+            slabs.load_first(queries + 4 * (query * size + column), size - column)
+            * attention_at(record).scale,
+        )
+        target += 4 * SLAB
+    return target
+
+
+@inline
+def _attend_tile(
+    record: int, head: int, start: int, first_row: int, count: int, span: int, scratch: int
+) -> None:
+    """Some rows of a block against one span, from the first page that any of them sees."""
+    layer, starts, ends = (
+        attention_at(record),
+        int64s(scratch + _STARTS + 8 * first_row),
+        int64s(scratch + _ENDS + 8 * first_row),
+    )
+    base, limit = max(span * SPAN_TOKENS, starts[0] // PAGE_TOKENS * PAGE_TOKENS), (span + 1) * SPAN_TOKENS
+    tokens, skipped = min(ends[count - 1], limit) - base, 8 * (base % SPAN_TOKENS // PAGE_TOKENS)
+    pages, ahead, scores = scratch + _PAGES + skipped, scratch + _AHEAD + skipped, scratch + _SCORES
+    call(
+        layer.kernel,
+        count,
+        scratch + _QUERIES + 4 * first_row * layer.query_floats,
+        scores,
+        pages,
+        ahead,
+        tokens,
+    )
+    for row in range(count):
+        summary = scratch + _SUMMARIES + 8 * row
+        _softmax(
+            scores + 4 * row * SPAN_TOKENS, starts[row] - base, min(ends[row], limit) - base, tokens, summary
+        )
+    call(layer.kernel, -count, scores, scratch + _MIXED, pages, ahead, tokens)
+    for row in range(count):
+        target = scratch + _RUNNING + (first_row + row) * _partial_bytes(record)
+        if layer.split_spans:
+            query = _query_index(record, head, start, first_row + row)
+            target = layer.partials + (query * layer.context_spans + span) * _partial_bytes(record)
+        fresh = layer.split_spans > 0 or span == starts[row] // SPAN_TOKENS
+        mixed = scratch + _MIXED + 4 * row * layer.value_floats
+        _fold(target, mixed, scratch + _SUMMARIES + 8 * row, 4 * layer.value_floats, fresh)
+
+
+@inline
+def _partial_bytes(record: int) -> int:
+    return 4 * (attention_at(record).value_floats + SLAB)
 
 
 @inline
 def _query_index(record: int, head: int, start: int, row: int) -> int:
     """token * heads + query head, for a row of a block."""
-    layer = _attention(record)
+    layer = attention_at(record)
     group = layer.heads // layer.kv_heads
     return (start + row // group) * layer.heads + head * group + row % group
 
 
 @inline
-def _softmax(scores: int, seen: int, tokens: int, summary: int) -> None:
-    """Turn the first `seen` scores into shares and the rest into zeros. `summary` gets peak and sum."""
-    for token in range(seen // SLAB * SLAB, tokens, SLAB):
+def _softmax(scores: int, start: int, end: int, tokens: int, summary: int) -> None:
+    """Turn the scores from `start` to `end` into shares and the rest into zeros. `summary` gets peak and sum."""
+    for token in range(start):
+        float32s(scores)[token] = -np.inf
+    for token in range(end // SLAB * SLAB, tokens, SLAB):
         slabs.store(
-            scores + 4 * token, slabs.keep_first(slabs.load(scores + 4 * token), seen - token, -np.inf)
+            scores + 4 * token, slabs.keep_first(slabs.load(scores + 4 * token), end - token, -np.inf)
         )
     peaks, shares = slabs.filled(-np.inf), slabs.filled(0)
     for token in range(0, tokens, SLAB):
@@ -222,46 +200,57 @@ def _softmax(scores: int, seen: int, tokens: int, summary: int) -> None:
 
 
 @routine
-def _fold(running: int, mixed: int, summary: int, padded_bytes: int, fresh: bool) -> None:
+def _fold(running: int, mixed: int, summary: int, value_bytes: int, fresh: bool) -> None:
     """Fold one span into a partial softmax, which holds mixed values and then its own summary."""
-    state, span = float32s(running + padded_bytes), float32s(summary)
+    state, span = float32s(running + value_bytes), float32s(summary)
     if fresh:
-        for offset in range(0, padded_bytes, 4 * SLAB):
+        for offset in range(0, value_bytes, 4 * SLAB):
             slabs.store(running + offset, slabs.load(mixed + offset))
         state[0], state[1] = span[0], span[1]
         return
     peak = max(state[0], span[0])
     old, new = slabs.exp2(slabs.filled(state[0] - peak)), slabs.exp2(slabs.filled(span[0] - peak))
-    for offset in range(0, padded_bytes, 4 * SLAB):
+    for offset in range(0, value_bytes, 4 * SLAB):
         slabs.store(running + offset, slabs.load(running + offset) * old + slabs.load(mixed + offset) * new)
     state[0], state[1] = peak, slabs.first(old * state[1] + new * span[1])
 
 
-@inline
+@routine
 def _conclude(record: int, running: int, query: int) -> None:
-    layer = _attention(record)
-    inverse = np.float32(1) / float32s(running)[layer.padded + 1]
-    for column in range(0, layer.size, SLAB):
-        out = layer.attended + 4 * (query * layer.size + column)
-        slabs.store_first(out, slabs.load(running + 4 * column) * inverse, layer.size - column)
+    layer = attention_at(record)
+    peak, shares = float32s(running)[layer.value_floats], float32s(running)[layer.value_floats + 1]
+    if layer.sinks:
+        shares += slabs.first(
+            slabs.exp2(slabs.filled(float32s(layer.sinks)[query % layer.heads] * slabs.LOG2_E - peak))
+        )
+    for column in range(0, layer.value_size, SLAB):
+        values = slabs.load(running + 4 * column) * (np.float32(1) / shares)
+        slabs.store_first(
+            layer.attended + 4 * (query * layer.value_size + column), values, layer.value_size - column
+        )
 
 
 def gather_heads(record: int, first: int, last: int, _scratch: int) -> int:
     """Fold any split spans and publish. A unit is as many of a token's heads as end on a slab's edge."""
-    layer = _attention(record)
-    per_token, padded = -(-layer.heads // layer.heads_per_unit), 4 * layer.padded
+    layer = attention_at(record)
+    per_token, value_bytes = -(-layer.heads // layer.heads_per_unit), 4 * layer.value_floats
     if first == PREPARE:
         return int32s(layer.count)[0] * per_token
     for unit in range(first, last):
         token, first_head = unit // per_token, unit % per_token * layer.heads_per_unit
-        last_head = min(first_head + layer.heads_per_unit, layer.heads)
+        last_head, first_span = (
+            min(first_head + layer.heads_per_unit, layer.heads),
+            _first_seen(record, token) // SPAN_TOKENS,
+        )
         for head in range(first_head, last_head if layer.split_spans else 0):
-            query, step = token * layer.heads + head, padded + 4 * SLAB
-            running = layer.partials + query * layer.context_spans * step
-            for span in range(1, int32s(layer.positions)[token] // SPAN_TOKENS + 1):
-                _fold(running, running + span * step, running + span * step + padded, padded, False)
+            query, step = token * layer.heads + head, _partial_bytes(record)
+            running = layer.partials + (query * layer.context_spans + first_span) * step
+            for later in range(1, int32s(layer.positions)[token] // SPAN_TOKENS + 1 - first_span):
+                _fold(
+                    running, running + later * step, running + later * step + value_bytes, value_bytes, False
+                )
             _conclude(record, running, query)
-        row, end = layer.attended + 4 * token * layer.heads * layer.size, last_head * layer.size
-        for column in range(first_head * layer.size, end, SLAB):
+        row, end = layer.attended + 4 * token * layer.heads * layer.value_size, last_head * layer.value_size
+        for column in range(first_head * layer.value_size, end, SLAB):
             publish(layer.out, token, column, slabs.load_first(row + 4 * column, end - column))
     return 0

@@ -9,7 +9,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from placement.weight_types import WEIGHT_TYPES, WeightType
-from runtime.cpu.attention_tiles import emit_attention
+from runtime.cpu.attention_tiles import HeadShape, emit_attention
 from runtime.cpu.compiler import callback
 from runtime.cpu.emitter import I64, Emitter, Value
 from runtime.cpu.lowerings import LOWERINGS, Lowering
@@ -17,12 +17,15 @@ from runtime.cpu.tiles import emit_product
 
 
 def emit(emitter: Emitter, variant: str, arguments: Sequence[Value]) -> None:
-    """`variant` is a lowering's name and either a weight type or a head size."""
-    lowering, subject = variant.split(".")
+    """`variant` is a lowering's name and either a weight type or the fields of a HeadShape."""
+    lowering, subject, *sizes = variant.split(".")
     if subject in WEIGHT_TYPES:
         emit_product(emitter, LOWERINGS[lowering], WEIGHT_TYPES[subject], arguments)
     else:
-        emit_attention(emitter, LOWERINGS[lowering], int(subject), arguments)
+        key_size, value_size, latent = map(int, sizes)
+        emit_attention(
+            emitter, LOWERINGS[lowering], HeadShape(subject, key_size, value_size, bool(latent)), arguments
+        )
 
 
 @intrinsic(prefer_literal=True)
@@ -47,9 +50,9 @@ def product_kernel(kind: WeightType, lowering: Lowering) -> int:
 
 
 @cache
-def attention_kernel(head_size: int, lowering: Lowering) -> int:
+def attention_kernel(shape: HeadShape, lowering: Lowering) -> int:
     """The address of a function that takes `attention_tiles.Arguments`."""
-    variant = f"{lowering.name}.{head_size}"
+    variant = f"{lowering.name}.{shape.kv_type}.{shape.key_size}.{shape.value_size}.{shape.latent:d}"
 
     def attention(a: int, b: int, c: int, d: int, e: int, f: int) -> int:
         return _body(variant, (a, b, c, d, e, f))

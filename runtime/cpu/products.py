@@ -5,6 +5,7 @@ import numpy as np
 from placement.cpu_scratch import THREAD_BYTES
 from placement.weight_types import TILE_ROWS, WORD_BYTES
 from runtime.cpu import slabs
+from runtime.cpu.activations import activate
 from runtime.cpu.addresses import Record, float32s, int32s, int64s
 from runtime.cpu.bands import MATRIX_BYTES, PANEL_BYTES, add_band, band_at, matrix_at
 from runtime.cpu.compiler import inline, routine
@@ -27,13 +28,14 @@ assert _SUMS + 2 * _SUMS_BYTES <= THREAD_BYTES
 # STORE: each matrix writes its own `out`. GATE: two matrices make the operand `out`. ADD: one adds to its `out`.
 STORE, GATE, ADD = range(3)
 PRODUCT = Record(
-    "action count x matrices matrix_count out experts used ids expert_weights groups", floats="scale"
+    "action count x matrices matrix_count out function heads experts used ids expert_weights groups",
+    floats="scale",
 )
 _product = PRODUCT.at
 
 
 def multiply(record: int, first: int, last: int, scratch: int) -> int:
-    """A unit is a tile for one group: an expert's tokens, or a block of the step's."""
+    """A unit is a tile for one group: an expert's tokens, or a block of the step's for one head or for all."""
     product = _product(record)
     tokens, tiles = int32s(product.count)[0], 0
     for index in range(product.matrix_count if product.action == STORE else 1):
@@ -41,7 +43,7 @@ def multiply(record: int, first: int, last: int, scratch: int) -> int:
     # Experts add to the same rows, so one unit takes them all, in the order of their ids.
     shared_rows = product.used and product.action == ADD
     if first == PREPARE:
-        groups = -(-tokens // _TOKEN_BLOCK)
+        groups = -(-tokens // _TOKEN_BLOCK) * max(product.heads, 1)
         if product.used:
             groups = group_by_expert(product.groups, product.ids, tokens * product.used, product.experts)
         return tiles * (min(groups, 1) if shared_rows else groups)
@@ -71,13 +73,17 @@ def _run(record: int, matrix: int, group: int, first_tile: int, last_tile: int, 
     else:
         count = int32s(product.count)[0]
         groups = -(-count // _TOKEN_BLOCK)
-        start, end = count * group // groups, count * (group + 1) // groups
+        expert, block = divmod(group, groups)  # with heads, each has its own matrix of the stack
+        start, end = count * block // groups, count * (block + 1) // groups
     halves = 2 if product.action == GATE else 1
     band.inputs, band.panel = scratch + _INPUTS, scratch
     while start < end:
         band.tokens = (end - start) // -((start - end) // _TOKEN_BLOCK)  # blocks of equal size
         for token in range(band.tokens):
-            slots[token] = int32s(product.groups)[start + token] if product.used else start + token
+            index = start + token
+            slots[token] = (
+                int32s(product.groups)[index] if product.used else index * max(product.heads, 1) + expert
+            )
         for tile in range(first_tile, last_tile, _BAND_TILES):
             band.tiles = min(_BAND_TILES, last_tile - tile)
             for half in range(halves):
@@ -88,7 +94,7 @@ def _run(record: int, matrix: int, group: int, first_tile: int, last_tile: int, 
                     band.following = _tile(matrix + MATRIX_BYTES, expert, tile)
                 elif product.used and tile + band.tiles == (matrix_at(matrix).tiles if half else last_tile):
                     band.following = _tile(matrix, next_expert, 0 if half else first_tile)
-                _start_band(record, tile, scratch)
+                _start_band(record, expert, tile, scratch)
                 add_band(scratch + _BAND)
             _finish_band(record, matrix, tile, band.tiles, band.tokens, scratch)
         start += band.tokens
@@ -101,7 +107,7 @@ def _tile(address: int, expert: int, tile: int) -> int:
 
 
 @inline
-def _start_band(record: int, first_tile: int, scratch: int) -> None:
+def _start_band(record: int, expert: int, first_tile: int, scratch: int) -> None:
     """Point at the tokens' rows, and start the sums from the bias."""
     product, band = _product(record), band_at(scratch + _BAND)
     x, matrix = operand_at(product.x), matrix_at(band.matrix)
@@ -112,7 +118,8 @@ def _start_band(record: int, first_tile: int, scratch: int) -> None:
         int64s(band.inputs)[token] = rows + row * stride
     for tile in range(band.tiles):
         row = (first_tile + tile) * TILE_ROWS
-        bias = slabs.load_first(matrix.bias + 4 * row, matrix.rows - row) if matrix.bias else slabs.filled(0)
+        address = matrix.bias + 4 * (expert * matrix.rows + row)
+        bias = slabs.load_first(address, matrix.rows - row) if matrix.bias else slabs.filled(0)
         for token in range(band.tokens):
             slabs.store(band.sums + (tile * band.tokens + token) * WORD_BYTES, bias)
 
@@ -131,8 +138,12 @@ def _finish_band(record: int, address: int, first_tile: int, tiles: int, tokens:
             )
             values = slabs.load(sums)
             if product.action == GATE:
-                sigmoid_divisor = slabs.exp2(values * np.float32(-1.4426950408889634)) + np.float32(1)
-                publish(product.out, row, column, values / sigmoid_divisor * slabs.load(sums + _SUMS_BYTES))
+                publish(
+                    product.out,
+                    row,
+                    column,
+                    activate(product.function, values, slabs.load(sums + _SUMS_BYTES)),
+                )
                 continue
             out, values = matrix.out + 4 * (row * matrix.rows + column), values * scale
             if product.action == ADD:

@@ -6,70 +6,81 @@ from typing import Any
 
 import numpy as np
 
-from placement.cpu_scratch import SLAB_RECORD_BYTES, SPAN_TOKENS, operand_name, operand_stride, padded_head
+from placement.cpu_scratch import SLAB_RECORD_BYTES, SPAN_TOKENS, padded_head
 from placement.plan import Plan
 from placement.spec import Linear, Tensor
 from placement.step_layout import Field, Rows, step_layout
 from placement.weight_types import SLAB, tile_count
 from probes.errors import ModelError
-from runtime.cpu import attention, bands, embedding, products, routing, rows
+from runtime import operations as op
+from runtime.cpu import activations, attention, bands, cache, embedding, products, recurrence, routing, rows
+from runtime.cpu.attention_tiles import HeadShape
 from runtime.cpu.compiler import callback
 from runtime.cpu.generated import attention_kernel, product_kernel
 from runtime.cpu.lowerings import Lowering
-from runtime.cpu.weight_reader import byte_range, panel_slab_bytes, takes_centres, term_count
-from runtime.operations import (
-    AddProduct,
-    Attend,
-    Embed,
-    Gate,
-    Gather,
-    Norm,
-    Operation,
-    Project,
-    Route,
-    Routing,
-)
+from runtime.cpu.operands import Operands
+from runtime.cpu.weight_reader import byte_range, panel_slab_bytes, term_count
 
 
 class Program:
     def __init__(
-        self, plan: Plan, addresses: Mapping[str, int], lowering: Lowering, operations: Sequence[Operation]
+        self, plan: Plan, addresses: Mapping[str, int], lowering: Lowering, operations: Sequence[op.Operation]
     ):
         self._limits, self._layout = plan.limits, step_layout(plan.spec, plan.limits)
         self._addresses, self._lowering = addresses, lowering
         self._records: list[np.ndarray] = []  # kernels hold their addresses
         self._entries: list[tuple[int, int]] = []
-        self._operands: dict[str, np.ndarray] = {}  # of the latest writer of each buffer
+        self._operands = Operands(addresses)
         for operation in operations:
             self._add(operation)
+        self._operands.finish()
         self.entries = np.array([*self._entries, (0, 0)], np.int64)
 
-    def _add(self, operation: Operation) -> None:
+    def _add(self, operation: op.Operation) -> None:
         match operation:
-            case Embed():
-                self._embed(operation)
-            case Gather(kind, x, width, out):
+            case op.Gather(kind, x, width, out):
                 indices = self._layout.output_rows if kind == Rows.OUTPUTS else self._layout.logit_rows
-                self._copy(kind, x, self._written(out, width, plain=True), indices=self._field(indices))
-            case Norm(kind, x, weight, epsilon, out):
-                target = self._written(out, weight.columns, plain=True)
-                self._copy(kind, x, target, weight=self._tensor(weight), epsilon=epsilon)
-            case Project(kind, x, targets, scale):
-                self._product(products.STORE, kind, x, targets, None, scale=scale)
-            case Attend():
+                self._copy(kind, x, out, width, indices=self._field(indices))
+            case op.Norm(kind, x, weight, epsilon, out, heads, add):
+                addend = self._operands.read_plain(out if add else None)
+                self._copy(
+                    kind,
+                    x,
+                    out,
+                    weight.columns,
+                    heads,
+                    weight=self._tensor(weight),
+                    epsilon=epsilon,
+                    addend=addend,
+                )
+            case op.Project(kind, x, targets, scale):
+                self._product(products.STORE, kind, x, targets, scale=scale)
+            case op.ProjectHeads(x, weight, out):
+                heads = weight.experts
+                self._product(
+                    products.STORE, Rows.TOKENS, x, ((Linear(weight), out),), heads, heads=heads, scale=1
+                )
+            case op.Gate(kind, x, gate, up, out, routed, activation):
+                fields = self._routed(routed) | {"function": activations.FUNCTIONS.index(activation)}
+                record = self._product(products.GATE, kind, x, ((gate, None), (up, None)), **fields)
+                record["out"] = self._operands.write(
+                    out, gate.weight.rows, len(self._entries) - 1, plain=False
+                )
+            case op.AddProduct(kind, x, linear, scale, out, routed):
+                slots = routed.router.used if routed else 1
+                self._product(
+                    products.ADD, kind, x, ((linear, out),), slots, scale=scale, **self._routed(routed)
+                )
+            case op.Embed():
+                self._embed(operation)
+            case op.Activate():
+                self._activate(operation)
+            case op.Route():
+                self._route(operation)
+            case op.Attend():
                 self._attend(operation)
-            case Route(kind, scores, Routing(router, ids, weights)):
-                record = routing.ROUTE(
-                    count=self._count(kind), scores=self._addresses[scores], experts=router.scores.weight.rows,
-                    used=router.used, normalized=router.normalized, ids=self._addresses[ids],
-                    weights=self._addresses[weights],
-                )  # fmt: skip
-                self._call(record, routing.route_rows)
-            case Gate(kind, x, gate, up, out, routed):
-                target = self._written(out, gate.weight.rows, plain=False)
-                self._product(products.GATE, kind, x, ((gate, None), (up, None)), routed, out=target)
-            case AddProduct(kind, x, linear, scale, out, routed):
-                self._product(products.ADD, kind, x, ((linear, out),), routed, scale=scale)
+            case op.Recur():
+                self._recur(operation)
 
     def _call(self, record: np.ndarray, *kernels: Callable[..., int]) -> None:
         address = self._keep(record)
@@ -88,28 +99,20 @@ class Program:
     def _tensor(self, tensor: Tensor | None) -> int:
         return self._addresses[tensor.name] if tensor else 0
 
-    def _written(self, name: str, columns: int, plain: bool) -> int:
-        """The operand that an operation writes. Its readers, recorded later, add the forms that they need."""
-        self._operands[name] = rows.OPERAND(columns=columns, plain=self._addresses[name] if plain else 0)
-        return self._keep(self._operands[name])
-
-    def _read(self, kind: Rows, name: str, readers: Sequence[Tensor], rows_per_count: int) -> int:
-        columns = readers[0].columns
-        if name not in self._operands:  # it comes from outside this program
-            self._copy(kind, name, self._written(name, columns, plain=False), rows_per_count=rows_per_count)
-        operand = self._operands[name]
-        for kind_read in (reader.weight_type for reader in readers):
-            quantized = kind_read.quantized
-            if quantized:  # centred only if every such reader takes it so
-                operand["centred"] = takes_centres(kind_read) and (operand["centred"] or not operand["codes"])
-            form, stride = ("codes", "code_stride") if quantized else ("floats", "float_stride")
-            operand[form] = self._addresses[operand_name(name, quantized)]
-            operand[stride] = operand_stride(columns, quantized)
-        return operand.ctypes.data
-
-    def _copy(self, kind: Rows, x: str, out: int, rows_per_count: int = 1, **fields: float) -> None:
+    def _copy(
+        self,
+        kind: Rows,
+        x: str,
+        out: str,
+        columns: int,
+        rows_per_count: int = 1,
+        plain: bool = True,
+        **fields: Any,
+    ) -> None:
+        source = self._operands.read_plain(x)
+        target = self._operands.write(out, columns, len(self._entries), plain)
         record = rows.COPY(
-            count=self._count(kind), rows_per_count=rows_per_count, x=self._addresses[x], out=out, **fields
+            count=self._count(kind), rows_per_count=rows_per_count, x=source, out=target, **fields
         )
         self._call(record, rows.copy_rows)
 
@@ -120,7 +123,7 @@ class Program:
         return bands.MATRIX(
             weights=self._tensor(weight),
             bias=self._tensor(linear.bias),
-            out=self._addresses[out] if out else 0,
+            out=self._operands.write_plain(out) if out else 0,
             rows=weight.rows,
             tiles=tile_count(weight.rows),
             tile_bytes=kind.tile_bytes(weight.columns),
@@ -136,20 +139,24 @@ class Program:
             panel_tokens=lowering.panel_tile[0],
         )
 
+    def _routed(self, routed: op.Routing | None) -> dict[str, Any]:
+        if routed is None:
+            return {}
+        return {
+            "experts": routed.router.scores.weight.rows,
+            "used": routed.router.used,
+            "ids": self._addresses[routed.ids],
+            "expert_weights": self._addresses[routed.weights],
+            "groups": self._addresses["expert_groups"],
+        }
+
     def _product(
-        self, action: int, kind: Rows, x: str, targets: Sequence[tuple[Linear, str | None]], routed: Routing | None,
+        self, action: int, kind: Rows, x: str, targets: Sequence[tuple[Linear, str | None]], rows_per_count: int = 1,
         **fields: Any,
-    ) -> None:  # fmt: skip
+    ) -> np.ndarray:  # fmt: skip
         weights = [linear.weight for linear, _ in targets]
-        if routed:
-            fields |= {
-                "experts": weights[0].experts,
-                "used": routed.router.used,
-                "ids": self._addresses[routed.ids],
-                "expert_weights": self._addresses[routed.weights],
-                "groups": self._addresses["expert_groups"],
-            }
-        operand = self._read(kind, x, weights, routed.router.used if routed and action == products.ADD else 1)
+        while (operand := self._operands.read(x, weights, len(self._entries))) is None:
+            self._copy(kind, x, x, weights[0].columns, rows_per_count, plain=False)
         matrices = self._keep(np.concatenate([self._matrix(linear, out) for linear, out in targets]))
         record = products.PRODUCT(
             action=action,
@@ -160,8 +167,9 @@ class Program:
             **fields,
         )
         self._call(record, products.multiply)
+        return record
 
-    def _embed(self, operation: Embed) -> None:
+    def _embed(self, operation: op.Embed) -> None:
         kind = operation.table.weight_type
         record = embedding.EMBED(
             count=self._count(Rows.TOKENS),
@@ -177,19 +185,48 @@ class Program:
             record[["bias", "signed", "slab_bytes"]] = bias, largest is None, panel_slab_bytes(kind)
         self._call(record, embedding.embed_rows)
 
-    def _attend(self, operation: Attend) -> None:
-        block, layout, addresses = operation.attention, self._layout, self._addresses
-        if block.head_size > attention.LARGEST_HEAD or block.heads > attention.BLOCK_ROWS * block.kv_heads:
-            raise ModelError(
-                f"attention heads are limited to {attention.LARGEST_HEAD} values, and to {attention.BLOCK_ROWS} "
-                f"for each KV head; this model has {block.head_size} and {block.heads // block.kv_heads}"
-            )
+    def _activate(self, operation: op.Activate) -> None:
+        record = activations.ACTIVATE(
+            count=self._count(operation.rows),
+            function=activations.FUNCTIONS.index(operation.function),
+            x=self._operands.read_plain(operation.x),
+            broadcast=operation.broadcast,
+            times=self._operands.read_plain(operation.times),
+            factor=self._tensor(operation.factor),
+            scale=operation.scale,
+            out=self._operands.write(operation.out, operation.width, len(self._entries)),
+        )
+        self._call(record, activations.activate_rows)
+
+    def _route(self, operation: op.Route) -> None:
+        router = operation.routing.router
+        record = routing.ROUTE(
+            count=self._count(operation.rows),
+            scores=self._operands.read_plain(operation.scores),
+            experts=router.scores.weight.rows,
+            used=router.used,
+            normalized=router.normalized,
+            sigmoid=router.sigmoid,
+            choice_bias=self._tensor(router.choice_bias),
+            groups=router.groups,
+            groups_used=router.groups_used,
+            expert_scales=self._tensor(router.expert_scales),
+            ids=self._addresses[operation.routing.ids],
+            weights=self._addresses[operation.routing.weights],
+        )
+        self._call(record, routing.route_rows)
+
+    def _attend(self, operation: op.Attend) -> None:
+        block, layout, operands = operation.attention, self._layout, self._operands
+        shape = HeadShape(self._limits.kv_type, block.head_size, block.value_size, bool(block.latent))
+        _check_limit("values in an attention head", shape.query_floats, attention.LARGEST_HEAD)
+        _check_limit("query heads for each KV head", block.heads // block.kv_heads, attention.BLOCK_ROWS)
         _, ropes, _, most_pairs = layout.rotations.shape
-        record = attention.ATTENTION(
+        record = cache.ATTENTION(
             count=self._count(Rows.TOKENS),
             positions=self._field(layout.positions),
             sequences=self._field(layout.sequences),
-            page_tables=self._field(layout.page_tables),
+            page_tables=self._field(layout.window_tables if block.window else layout.page_tables),
             table_pages=self._limits.sequence_pages,
             rotations=self._field(layout.rotations) + 8 * most_pairs * operation.rope_index,
             rotation_stride=8 * most_pairs * ropes,
@@ -198,23 +235,67 @@ class Program:
             interleaved=block.rope.interleaved,
             heads=block.heads,
             kv_heads=block.kv_heads,
-            size=block.head_size,
-            padded=padded_head(block.head_size),
-            queries=addresses[operation.queries],
-            keys=addresses[operation.keys],
-            values=addresses[operation.values],
+            key_size=block.head_size,
+            value_size=block.value_size,
+            window=block.window or 0,
+            sinks=self._tensor(block.sinks),
+            queries=operands.write_plain(operation.queries),
+            latent_queries=operands.read_plain(operation.latent_queries),
+            keys=operands.write_plain(operation.keys) if operation.keys else 0,
+            values=operands.read_plain(operation.values),
             query_norm=self._tensor(block.query_norm),
             key_norm=self._tensor(block.key_norm),
-            cache=addresses[operation.cache],
-            kernel=attention_kernel(block.head_size, self._lowering),
+            cache=self._addresses[operation.cache],
+            kv_type=cache.KV_TYPE_NUMBERS[shape.kv_type],
+            head_bytes=shape.values.size_bytes + shape.keys.size_bytes,
+            values_bytes=shape.values.size_bytes,
+            kernel=attention_kernel(shape, self._lowering),
             tile_rows=len(self._lowering.float_tile),
-            attended=addresses[operation.out],
-            out=self._written(operation.out, block.heads * block.head_size, plain=False),
-            partials=addresses["attention_partials"],
+            query_floats=shape.query_floats,
+            value_floats=padded_head(block.value_size),
+            attended=self._addresses[operation.out],
+            partials=self._addresses["attention_partials"],
             context_spans=-(-self._limits.context // SPAN_TOKENS),
-            heads_per_unit=math.lcm(block.head_size, 8 * SLAB) // block.head_size,
-            blocks=addresses["query_blocks"],
+            heads_per_unit=math.lcm(block.value_size, 8 * SLAB) // block.value_size,
+            blocks=self._addresses["query_blocks"],
             epsilon=operation.epsilon,
             scale=block.scale * math.log2(math.e),  # the softmax is taken in base 2
         )
-        self._call(record, attention.append, attention.attend, attention.gather_heads)
+        self._call(record, cache.append, attention.attend, attention.gather_heads)
+        record["out"] = operands.write(
+            operation.out, block.heads * block.value_size, len(self._entries) - 1, plain=False
+        )
+
+    def _recur(self, operation: op.Recur) -> None:
+        rule, layout, operands = operation.rule, self._layout, self._operands
+        _check_limit(
+            "values in a recurrent head", max(rule.key_size, rule.value_size), recurrence.LARGEST_HEAD
+        )
+        _check_limit("taps of a convolution", rule.taps, recurrence.MOST_TAPS)
+        sizes = ("heads", "key_heads", "key_size", "value_size", "tiled", "channels", "taps")
+        record = recurrence.RECUR(
+            **{name: getattr(rule, name) for name in sizes},
+            **{
+                name: self._tensor(getattr(rule, name))
+                for name in ("convolution", "decay_bias", "decay_scale")
+            },
+            **{
+                name: operands.read_plain(getattr(operation, name))
+                for name in ("inputs", "decays", "strengths")
+            },
+            **{
+                name: operands.write_plain(getattr(operation, name)) for name in ("convolved", "state", "out")
+            },
+            count=self._count(Rows.TOKENS),
+            sequences=self._field(layout.sequences),
+            sources=self._field(layout.state_sources),
+            targets=self._field(layout.state_targets),
+            slot_bytes=4 * rule.state_floats,
+            epsilon=operation.epsilon,
+        )
+        self._call(record, recurrence.convolve, recurrence.recur)
+
+
+def _check_limit(what: str, count: int, most: int) -> None:
+    if count > most:
+        raise ModelError(f"this model has {count} {what}; offload runs at most {most}")

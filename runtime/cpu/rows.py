@@ -40,7 +40,7 @@ def inverse_rms(row: int, columns: int, epsilon: float) -> np.float32:
 
 
 # Without a weight, rows are passed on as they are. With `indices`, row i comes from row indices[i].
-COPY = Record("count rows_per_count x indices weight out", floats="epsilon")
+COPY = Record("count rows_per_count x indices weight addend out", floats="epsilon")
 _copy = COPY.at
 
 
@@ -56,5 +56,9 @@ def copy_rows(record: int, first: int, last: int, _scratch: int) -> int:
             values = slabs.load_first(source + 4 * column, columns - column)
             if copy.weight:
                 values = values * scale * slabs.load_first(copy.weight + 4 * column, columns - column)
+            if copy.addend:
+                values = values + slabs.load_first(
+                    copy.addend + 4 * (row * columns + column), columns - column
+                )
             publish(copy.out, row, column, values)
     return 0

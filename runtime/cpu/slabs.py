@@ -2,9 +2,10 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -12,11 +13,12 @@ from numba.extending import intrinsic, models, overload, register_model
 
 from placement.weight_types import SLAB
 from runtime.cpu.compiler import target
-from runtime.cpu.emitter import F32, I8, I16, I32, I64, Emitter, Pointer, Value, suffix
-from runtime.cpu.halves import narrow_half, widen_bfloat, widen_half
+from runtime.cpu.emitter import F32, I8, I16, I32, I64, Emitter, Operand, Pointer, Value, suffix
+from runtime.cpu.narrow_floats import narrow_fp8, narrow_half, widen_bfloat, widen_half
 from runtime.cpu.tiles import CENTRE_OFFSET, NEGATED_SUMS_OFFSET, SCALE_OFFSET, SUMS_OFFSET
 
 Slab = Any  # for annotations: only compiled code holds one
+LOG2_E = np.float32(math.log2(math.e))
 _FLOATS = ir.VectorType(F32, SLAB)
 
 
@@ -88,10 +90,26 @@ def _larger(a: Value, b: Value) -> Value:
     return a.compare(">", b).choose(a, b)
 
 
+def _clamp(values: Value, least: Operand, most: Operand) -> Value:
+    """A NaN stays one."""
+    values = values.compare("<", least).choose(values.like(least), values)
+    return values.compare(">", most).choose(values.like(most), values)
+
+
+def _shuffle(lanes: Sequence[int]) -> Any:
+    return _operation(_SLAB, _SLAB, _SLAB)(lambda first, second: first.shuffle(lanes, second))
+
+
+clamp = _operation(_SLAB, _SLAB, _FLOAT, _FLOAT)(_clamp)
 filled = _operation(_SLAB, _FLOAT)(lambda number: number.broadcast(SLAB))
 load = _operation(_SLAB, _INT)(lambda address: Pointer(address).load(F32, SLAB))
 store = _operation(types.void, _INT, _SLAB)(lambda address, values: Pointer(address).store(values))
 larger = _operation(_SLAB, _SLAB, _SLAB)(_larger)
+multiply_add = _operation(_SLAB, _SLAB, _SLAB, _SLAB)(Value.multiply_add)
+evens, odds = (_shuffle(range(start, 2 * SLAB, 2)) for start in (0, 1))
+weave_low, weave_high = (
+    _shuffle([start + i // 2 + i % 2 * SLAB for i in range(SLAB)]) for start in (0, SLAB // 2)
+)
 first = _operation(_FLOAT, _SLAB)(_first)
 largest = _operation(_FLOAT, _SLAB)(lambda values: _fold(values, _larger))
 total = _operation(_FLOAT, _SLAB)(lambda values: _fold(values, operator.add))
@@ -147,6 +165,45 @@ def exp2(powers: Value) -> Value:
     return powers.compare("<", -100).choose(powers.like(0), scaled)
 
 
+def _peak(values: Value) -> Value:
+    """Compared as integers, a NaN is the largest magnitude, so it reaches a result through the scale."""
+    return _fold(values.view(I32) & 0x7FFFFFFF, _larger).convert("bitcast", F32)
+
+
+def _nearest(values: Value) -> Value:
+    return (values + _ROUNDER).view(I32) - values.like(_ROUNDER).view(I32)
+
+
+def _kv_codes(values: Value, scale: Value, address: Value, least: int, most: int) -> Value:
+    """Store `scale` as a float16, and give the nearest codes for it as stored."""
+    bits = narrow_half(scale.broadcast(SLAB), _converts_halves())
+    Pointer(address).store(_first(bits))
+    stored = widen_half(bits, _converts_halves())
+    return _nearest(_clamp(stored.compare("!=", 0).choose(values / stored, 0), least, most))
+
+
+@_operation(types.void, _INT, _SLAB)
+def store_fp8(address: Value, values: Value) -> None:
+    Pointer(address).store(narrow_fp8(values))
+
+
+@_operation(types.void, _INT, _INT, _SLAB)
+def store_q8(address: Value, scale_address: Value, values: Value) -> None:
+    Pointer(address).store(
+        _kv_codes(values, _peak(values) / 127, scale_address, -127, 127).convert("trunc", I8)
+    )
+
+
+@_operation(types.void, _INT, _INT, _SLAB)
+def store_q4(address: Value, scale_address: Value, values: Value) -> None:
+    peak = _peak(values)
+    signed_peak = _fold(values, _larger).compare("==", peak).choose(peak, peak * -1)
+    codes = _kv_codes(values, signed_peak / -8, scale_address, -8, 7) + 8
+    Pointer(address).store(
+        (codes.shuffle(range(16)) | codes.shuffle(range(16, 32)) << 4).convert("trunc", I8)
+    )
+
+
 @_operation(_FLOAT, _SLAB)
 def midrange(values: Value) -> Value:
     return (_fold(values, _larger) + _fold(values, lambda a, b: a.compare("<", b).choose(a, b))) * 0.5
@@ -156,12 +213,10 @@ def midrange(values: Value) -> Value:
 def store_quantized(address: Value, values: Value, centre: Value) -> None:
     """Write a slab record, as `tiles` describes it."""
     values -= centre
-    # Compared as integers, a NaN is the largest magnitude, so it reaches the result through the scale.
-    magnitudes = values.view(I32) & 0x7FFFFFFF
-    peak = _fold(magnitudes, _larger).convert("bitcast", F32)
+    peak = _peak(values)
     inverse = peak.compare(">", 1e-30).choose(peak.like(127) / peak, 0)
     scale = peak * (1 / 127)
-    codes = values.multiply_add(inverse, _ROUNDER).view(I32) - 0x4B400000
+    codes = _nearest(values * inverse)
     record = Pointer(address)
     record.store(codes.convert("trunc", I8))
     (record + SCALE_OFFSET).store(scale)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from placement.cpu_scratch import SLAB_RECORD_BYTES
 from placement.weight_types import SLAB, TILE_ROWS, WORD_BYTES, WeightType
 from runtime.cpu.emitter import CACHE_LINE, F32, I16, I32, I64, Emitter, Pointer, Value, Variable
-from runtime.cpu.halves import widen_bfloat, widen_half
 from runtime.cpu.lowerings import Dot, Lowering
+from runtime.cpu.narrow_floats import widen_bfloat, widen_half
 from runtime.cpu.weight_reader import (
     QUADS,
     PackedReader,
@@ -72,14 +72,14 @@ def emit_product(emitter: Emitter, lowering: Lowering, kind: WeightType, argumen
                     ahead.fetch(kind.tile_block_bytes)
                     weights = Pointer(given.weights) + (column * TILE_ROWS + row) * kind.file_block_bytes
                     step = lowering.lanes * kind.file_block_bytes
-                    loaded = [load_floats(weights + v * step, kind.name, lowering) for v in range(vectors)]
+                    loaded = [_load_floats(weights + v * step, kind.name, lowering) for v in range(vectors)]
                     add_outer_product(sums, loaded, [token + column * 4 for token in inputs])
             for token_places, token_sums in zip(places, sums, strict=True):
                 for place, total in zip(token_places, token_sums, strict=True):
                     place.store(total.get())
 
 
-def load_floats(source: Pointer, type_name: str, lowering: Lowering) -> Value:
+def _load_floats(source: Pointer, type_name: str, lowering: Lowering) -> Value:
     if type_name == "F32":
         return source.load(F32, lowering.lanes)
     bits = source.load(I16, lowering.lanes)

@@ -4,8 +4,8 @@ from collections import defaultdict
 
 from placement.weight_types import SLAB, TILE_ROWS, WORD_BYTES, WeightType
 from runtime.cpu.emitter import F32, I8, I16, I32, Emitter, Pointer, Value
-from runtime.cpu.halves import widen_half
 from runtime.cpu.lowerings import Dot, Lowering, look_up
+from runtime.cpu.narrow_floats import widen_half
 
 QUADS = SLAB // 4
 _EACH_BYTE = 0x01010101
