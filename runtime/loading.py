@@ -11,7 +11,7 @@ from placement.plan import CPU, DevicePlan, Plan
 from placement.shortfall import describe_shortfall
 from placement.spec import Rope
 from placement.step_layout import step_layout
-from probes.errors import DoesNotFitError, UsageError
+from probes.errors import DoesNotFitError
 from probes.units import format_bytes
 from runtime import gpu
 from runtime.checkpoint import Checkpoint
@@ -38,8 +38,6 @@ def load(
     replan: Replan | None = None,
 ) -> Executor:
     """If a GPU turns out to lack the memory, `replan` is asked for less. See the executor's `plan`."""
-    if plan.limits.kv_type != "f16":
-        raise UsageError(f"a {plan.limits.kv_type} KV cache can be planned but not run; use --kv-type f16")
     report, retreat = progress or (lambda _stage, _share: None), FIRST_RETREAT
     while True:
         try:
