@@ -82,7 +82,7 @@ def _indivisible_loads(block: Attention | FeedForward) -> list[list[Tensor]]:
 def temporary_bytes(spec: ModelSpec) -> int:
     """Room for the slices in which the plain torch kernels work: never less than one tile or one page."""
     layer = spec.layers[-1]
-    attention, down = layer.attention, layer.feed_forward.down.weight
-    widths = (spec.hidden_size, attention.heads * attention.head_size, down.columns)
+    down = layer.feed_forward.down.weight
+    widths = (spec.hidden_size, layer.attention.output.weight.columns, down.columns)
     wanted_bytes = down.rows * down.columns * min(down.experts, 8)  # an expert is small, and taken alone
     return max(32 * PAGE_TOKENS * max(widths), min(wanted_bytes, LARGEST_TEMPORARY_BYTES))

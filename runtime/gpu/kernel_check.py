@@ -94,7 +94,8 @@ class KernelCheck:
         widths = dict(results)
         if isinstance(operation, Attend):
             widths[operation.queries] = results[operation.out]
-            widths[operation.keys] = operation.attention.kv_heads * operation.attention.head_size
+            if operation.keys:
+                widths[operation.keys] = operation.attention.kv_heads * operation.attention.head_size
         changed = {name: tensors[name].view(-1)[: count * width] for name, width in widths.items()}
 
         def read() -> dict[str, torch.Tensor]:

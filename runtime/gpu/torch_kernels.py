@@ -63,6 +63,8 @@ class TorchKernels:
                 launch.gate(operation)
             case AddProduct():
                 launch.add_product(operation)
+            case _:
+                raise NotImplementedError(type(operation).__name__)
 
 
 @dataclass
@@ -102,6 +104,7 @@ class _Launch:
 
     def attend(self, op: Attend) -> None:
         block, layout, cache = op.attention, self.step.layout, self.tensors[op.cache]
+        assert op.keys and op.values
         width = block.heads * block.head_size
         queries, keys, values, out = (
             self._rows(name, heads * block.head_size).view(self.count, heads, -1)
