@@ -1,0 +1,1 @@
+"""`offload serve`: the OpenAI and Ollama HTTP APIs over one loaded model."""

@@ -1,0 +1,145 @@
+"""From a chat request of either API to a prompt and a grammar, and from its answer to deltas."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from offload.answer import Answer, Piece
+from offload.model import Model
+from offload.server import histories
+from offload.server.call_readers import Schemas
+from offload.server.chat_fields import Message, Tool
+from offload.server.formats import SMOLLM2, Format, format_of
+from offload.server.replies import Delta, ReplyParser
+from offload.server.reply_grammar import ReasoningState, ReplyGrammar
+from probes.errors import OffloadError, UsageError
+from runtime.text import Tokenizer
+
+_TAIL_TOKENS = 16  # of a prompt, enough to hold a reasoning marker
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    must_call: Sequence[str] = ()  # one of these tools
+    several_calls: bool = True
+    schema: Mapping[str, Any] | None = None
+    effort: str | bool | None = None  # of reasoning: a level, on or off
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    grammar: str | None
+    style: Format
+    tools: Schemas
+    in_reasoning: bool
+    several_calls: bool
+
+    def deltas(self, answer: Answer, tokenizer: Tokenizer) -> Iterator[tuple[Delta, Piece | None]]:
+        """What each piece adds, and last what was held back."""
+        parser = ReplyParser(self.style, self.tools, self.in_reasoning)
+        for piece in answer:
+            control = tokenizer.control_tokens.get(piece.token, "")
+            delta = parser.push(piece.text + (control if control and parser.reads(control) else ""))
+            yield self._limited(delta), piece
+            if delta.calls and not self.several_calls:
+                answer.close()
+                return
+        yield self._limited(parser.push("", is_last=True)), None
+
+    def _limited(self, delta: Delta) -> Delta:
+        return delta if self.several_calls else Delta(delta.reasoning, delta.content, delta.calls[:1])
+
+
+class ChatStyle:
+    """What one model's template can do, found by trying it."""
+
+    def __init__(self, model: Model):
+        self._model, self._template = model, model.tokenizer.chat_template or ""
+        known = format_of(self._template)
+        self._style = known or SMOLLM2
+        self.can_reason = self._style.reasoning.close in self._template
+        turns = list(histories.template_turns(_TRIAL_MESSAGES, knows_developer=False))
+        # A template's own words on tools would ask for a notation that is not known here.
+        self._shows_tools = bool(known) and self._shows("tool purpose", turns[:1])
+        self._shows_calls = bool(known) and self._shows("call argument", turns)
+        self._shows_results = bool(known) and self._shows("tool result", turns)
+
+    def prompt(self, request: ChatRequest) -> Prompt:
+        tokens = self._tokens(request)
+        reasoning = self._reasoning_after(tokens)
+        if reasoning == "open" and request.effort is False:  # the template has no switch
+            tokens, reasoning = tokens + self._model.tokenize(self._style.reasoning.close), "closed"
+        schemas = {tool.function.name: tool.function.parameters for tool in request.tools}
+        grammar = self._grammar(request, schemas, reasoning)
+        return Prompt(tokens, grammar, self._style, schemas, reasoning == "open", request.several_calls)
+
+    def _tokens(self, request: ChatRequest) -> list[int]:
+        for index, message in enumerate(request.messages):
+            if message.content is None and message.role in ("system", "developer", "user"):
+                raise UsageError(f"messages[{index}] has no content")
+        turns = list(histories.template_turns(request.messages, "developer" in self._template))
+        tools = _plain_tools(request.tools)
+        if not self._shows_calls:
+            turns = histories.with_calls_as_text(turns, self._style)
+        if not self._shows_results:
+            turns = histories.with_results_from_user(turns)
+        if tools and not self._shows_tools:
+            turns, tools = histories.with_tools_described(turns, tools, self._style), []
+        arguments = {**self._effort_arguments(request.effort), **request.template_arguments}
+        return self._model.chat_tokens(turns, tools or None, arguments)
+
+    def _effort_arguments(self, effort: str | bool | None) -> dict[str, Any]:
+        if effort and not self.can_reason:
+            raise UsageError("this model does not support thinking; leave out reasoning_effort or think")
+        if effort is None:
+            return {}
+        switches: dict[str, Any] = dict.fromkeys(("enable_thinking", "thinking"), bool(effort))
+        if effort is False and "enable_thinking" not in self._template:
+            effort = "low"  # the least that gpt-oss does
+        return switches | ({"reasoning_effort": effort} if isinstance(effort, str) else {})
+
+    def _reasoning_after(self, tokens: Sequence[int]) -> ReasoningState:
+        tail = b"".join(map(self._model.tokenizer.spelling, tokens[-_TAIL_TOKENS:])).rstrip()
+        marks = self._style.reasoning
+        if tail.endswith(marks.open.encode()):
+            return "open"
+        return "optional" if self.can_reason and not tail.endswith(marks.close.encode()) else "closed"
+
+    def _grammar(self, request: ChatRequest, schemas: Schemas, reasoning: ReasoningState) -> str | None:
+        strict = {tool.function.name for tool in request.tools if tool.function.strict}
+        if not (request.must_call or strict or request.schema is not None):
+            return None
+        if unknown := set(request.must_call) - schemas.keys():
+            raise UsageError(f"tool_choice names {min(unknown)!r:.64}, which is not among the tools")
+        tools = {name: schemas[name] for name in request.must_call or schemas}
+        text: Any = "none" if request.must_call else "free" if request.schema is None else request.schema
+        grammar = ReplyGrammar(self._style, self._model.tokenizer.control_tokens)
+        return grammar.write(reasoning, text, tools, strict, request.several_calls)
+
+    def _shows(self, words: str, turns: list[histories.Turn]) -> bool:
+        with suppress(OffloadError):
+            tokens = self._model.tokenizer.encode_chat(turns, tools=_plain_tools(_TRIAL_TOOLS))
+            return words.encode() in b"".join(map(self._model.tokenizer.spelling, tokens))
+        return False
+
+
+def _plain_tools(tools: Sequence[Tool]) -> list[histories.Turn]:
+    return [tool.model_dump(exclude={"function": {"strict"}}) for tool in tools]
+
+
+_TRIAL_TOOLS = [Tool.model_validate({"function": {"name": "find", "description": "tool purpose"}})]
+_TRIAL_MESSAGES = [
+    Message.model_validate(message)
+    for message in (
+        {"role": "user", "content": "Well?"},
+        {
+            "role": "assistant",
+            "tool_calls": [{"function": {"name": "find", "arguments": {"a": "call argument"}}}],
+        },
+        {"role": "tool", "content": "tool result"},
+    )
+]

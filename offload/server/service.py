@@ -1,0 +1,55 @@
+"""One model and the requests that it is working on."""
+
+import threading
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import PureWindowsPath
+from typing import Any
+
+from offload.answer import Answer
+from offload.model import Model
+from offload.server.chats import ChatStyle
+from offload.server.errors import ApiError
+from offload.server.metrics import Metrics
+
+
+class Job:
+    """One HTTP request's answers. It works on a thread of its own; the event loop may cancel it."""
+
+    def __init__(self, model: Model):
+        self._model, self._lock = model, threading.Lock()
+        self.answers: list[Answer] = []
+        self.cancelled = False
+
+    def generate(self, prompt: str | Iterable[int], **options: Any) -> Answer:
+        answer = self._model.generate(prompt, **options)
+        with self._lock:
+            self.answers.append(answer)
+            if self.cancelled:
+                answer.cancel()
+        return answer
+
+    def cancel(self) -> None:
+        with self._lock:
+            self.cancelled = True
+            for answer in self.answers:
+                answer.cancel()
+
+
+class Service:
+    def __init__(self, model: Model, name: str | None, queue: int):
+        self.model, self.started = model, int(time.time())
+        # Some converters store the path that they were given as the model's name.
+        self.name = name or "-".join(PureWindowsPath(model.plan.spec.name).name.split()) or "model"
+        self.chats, self.metrics = ChatStyle(model), Metrics(model)
+        self._most_jobs = model.plan.limits.parallel + queue
+        self.threads = ThreadPoolExecutor(self._most_jobs, "request")
+        self.jobs: set[Job] = set()  # only the event loop touches it
+
+    def new_job(self) -> Job:
+        if len(self.jobs) >= self._most_jobs:
+            message = f"the server is busy with {self._most_jobs} requests; try again, or raise --queue"
+            raise ApiError(429, message, code="queue_full")
+        self.jobs.add(job := Job(self.model))
+        return job

@@ -1,0 +1,26 @@
+"""How many requests a server runs at once, unless it is told."""
+
+from offload.options import Options
+from offload.sources import describe, fetch
+from placement.memory import part_buffers
+from placement.plan import Limits
+from placement.planner import default_contexts
+
+_SLOTS = (8, 4, 2, 1)
+_MOST_GROWTH = 1.02
+
+
+def free_slots(model: str, context: str | None, kv_type: str, quant: str | None) -> int:
+    """As many as cost next to no memory. They share one context of KV, but not windows or recurrent state."""
+    options = Options(context=context, kv_type=kv_type, quant=quant)
+    spec = describe(fetch(model), options.quant)
+    tokens = options.context or default_contexts(spec)[0]
+
+    def size_bytes(slots: int) -> int:
+        limits = Limits(tokens, slots, kv_type=options.kv_type, kv_tokens=tokens)
+        buffers = {
+            buffer for part, block in spec.parts.items() for buffer in part_buffers(part, block, limits)
+        }
+        return sum(buffer.size_bytes for buffer in buffers)
+
+    return next(slots for slots in _SLOTS if size_bytes(slots) <= _MOST_GROWTH * size_bytes(1))
