@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from probes.errors import ContextError, DoesNotFitError, ModelError, OffloadError, UsageError
 
 if TYPE_CHECKING:
+    from offload.advising import advise
     from offload.answer import Answer, Piece
     from offload.launch import load
     from offload.model import Model
@@ -21,6 +22,7 @@ __all__ = [
     "OffloadError",
     "Piece",
     "UsageError",
+    "advise",
     "load",
     "plan",
     "probe",
@@ -31,6 +33,7 @@ _HOMES = {
     "Answer": "offload.answer",
     "Piece": "offload.answer",
     "Model": "offload.model",
+    "advise": "offload.advising",
     "load": "offload.launch",
     "plan": "offload.planning",
     "probe": "probes.machine",

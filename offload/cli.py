@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from offload.commands import bench, plan, probe, run
+from offload.commands import advise, bench, plan, probe, run, serve
 from offload.console import say
 from probes.errors import DoesNotFitError, OffloadError, UsageError
 
@@ -16,9 +16,11 @@ VERSION = "0.1.0"  # a test keeps it equal to pyproject.toml's
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-# One line for each command, in the order that help lists them: run, plan, probe, bench.
+# One line for each command, in the order that help lists them: run, serve, plan, probe, bench.
 app.command()(run.run)
+app.command()(serve.serve)
 app.command()(plan.plan)
+app.command()(advise.advise)
 app.command()(probe.probe)
 app.command()(bench.bench)
 

@@ -1,25 +1,37 @@
 """From a model's name to a loaded model: fetch, plan, load."""
 
 import os
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from offload.advising import require_fit
+from offload.drafts import choose_draft
 from offload.options import Options
-from offload.planning import make_plan, require_fit
+from offload.planning import make_plan, planner_for
+from offload.sources import fetch
+from placement.capacity import Setup
+from placement.extras import Times, speculation_times
+from placement.plan import Plan
+from placement.planner import cost_model
 from probes.errors import UsageError
+from runtime.rates import remembered_rates
 
 if TYPE_CHECKING:
     from offload.model import Model
-    from runtime.loading import Progress
+    from runtime.loading import Progress, Replan
+
+EARLY_DEPTH = 256  # of the steps whose predicted times speculation starts from
 
 
 def load(model: str | os.PathLike[str], *, progress: "Progress | None" = None, **options: Any) -> "Model":
     """Probe the machine, plan, and load `model`: a GGUF file, a Hugging Face folder, org/repo or ollama:NAME.
 
     The options are those of the command line: context, vram, ram, reserve, gpu_layers, kv_type, quant,
-    parallel, kv_tokens and threads. `progress(stage, share)` is called as loading goes on.
+    parallel, kv_tokens, draft and threads. `progress(stage, share)` is called as loading goes on.
     """
     from offload.model import Model
-    from offload.sources import fetch
     from runtime.files import open_checkpoint
     from runtime.scheduler import Scheduler
     from runtime.text import load_tokenizer
@@ -30,12 +42,42 @@ def load(model: str | os.PathLike[str], *, progress: "Progress | None" = None, *
     path = fetch(model)
     checkpoint = open_checkpoint(path, checked.quant)
     tokenizer = load_tokenizer(path)
+    draft = choose_draft(checkpoint.spec, path, checked, download=True)
     if progress:
         progress("Measuring this machine and preparing kernels", None)
-    plan = make_plan(checkpoint.spec, checked, measure_rates=True)
-    require_fit(plan)
+    plan = make_plan(checkpoint.spec, checked, draft, measure_rates=True)
+    require_fit(plan, checked)
 
     from runtime import loading  # imports numba
+    from runtime.speculation.loading import load_speculator
 
-    executor = loading.load(checkpoint, plan, progress=progress)
-    return Model(plan, Scheduler(executor, plan.limits), tokenizer)
+    executor = loading.load(checkpoint, plan, progress=progress, replan=_replanner(plan, checked))
+    plan, speculator = executor.plan, None
+    with ExitStack() as on_failure:
+        on_failure.callback(executor.close)
+        if plan.draft and progress:
+            progress("Loading the draft", None)
+        if plan.limits.draft_tokens:
+            speculator = load_speculator(executor, _predicted_times(plan), draft.checkpoint)
+        on_failure.pop_all()
+    spec = plan.spec
+    scheduler = Scheduler(executor, plan.limits, window=spec.window, recurrent=spec.recurrent, speculator=speculator)
+    return Model(plan, scheduler, tokenizer)
+
+
+def _replanner(plan: Plan, options: Options) -> "Replan":
+    """The context stays as it was announced."""
+    setup, granted_bytes = Setup.of(plan), {}
+
+    def replan(device: str, budget_bytes: int) -> Plan:
+        granted_bytes[device] = budget_bytes
+        request = replace(setup.request, granted_bytes=tuple(granted_bytes.items()))
+        return planner_for(options)(setup.spec, setup.hardware, request)
+
+    return replan
+
+
+def _predicted_times(plan: Plan) -> Times:
+    hardware, threads = Setup.of(plan).hardware, plan.limits.threads
+    known = remembered_rates(plan.spec, hardware.cpu, threads)
+    return speculation_times(plan, cache(lambda spec: cost_model(spec, hardware, threads, known)), EARLY_DEPTH)

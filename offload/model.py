@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -25,11 +25,28 @@ MOST_LOGPROBS = 20
 MOST_STOPS, MOST_STOP_CHARACTERS = 64, 1024
 
 
+class Meter(Protocol):
+    device_seconds: dict[str, float]
+
+    @property
+    def expert_hit_rate(self) -> float | None: ...
+
+
 class Model:
     """Made by `offload.load`. Threads may share a model; up to `parallel` requests share each step."""
 
-    def __init__(self, plan: Plan, scheduler: Scheduler, tokenizer: Tokenizer):
-        self.plan, self._scheduler, self.tokenizer = plan, scheduler, tokenizer
+    def __init__(self, plan: Plan, scheduler: Scheduler, tokenizer: Tokenizer, meter: Meter | None = None):
+        self.plan, self._scheduler, self.tokenizer, self._meter = plan, scheduler, tokenizer, meter
+
+    @property
+    def device_seconds(self) -> dict[str, float]:
+        """How long steps have waited for each device since loading."""
+        return dict(self._meter.device_seconds) if self._meter else {}
+
+    @property
+    def expert_hit_rate(self) -> float | None:
+        """None without an expert cache."""
+        return self._meter.expert_hit_rate if self._meter else None
 
     @property
     def has_chat_template(self) -> bool:
@@ -72,12 +89,14 @@ class Model:
         prompt_logprobs: bool = False,
         json_schema: Mapping[str, Any] | None = None,
         grammar: str | None = None,
+        speculate: bool = True,
         **sampling: Any,
     ) -> Answer:
         """Continue token ids as they are, or text after the model's start token if it has one.
 
         `stop` ends the text before any of these strings. `logprobs` gives each piece its log-probability and
         that many alternatives. `json_schema`, or a `grammar` in llguidance's Lark, dictates its form.
+        `speculate=False` makes one token a step; the answer is the same.
         `sampling` takes the fields of `Sampling`. What is left out, or None, is as the model recommends.
         """
         settings = sampling_settings(max_tokens, self.tokenizer.sampling_defaults, **sampling)
@@ -89,7 +108,9 @@ class Model:
         stops, tokens = _stop_strings(stop), self.prompt_tokens(prompt)
         sampler = Sampler(settings, len(tokens), self._constraint(json_schema, grammar))
         ends = frozenset() if ignore_eos else self.tokenizer.stop_tokens
-        request = Completion(tokens, sampler, max_tokens, self.plan.context, ends, logprobs, prompt_logprobs)
+        request = Completion(
+            tokens, sampler, max_tokens, self.plan.context, ends, logprobs, prompt_logprobs, speculate
+        )
         return Answer(request, self._scheduler, self.tokenizer, stops)
 
     def logits(self, prompt: str | Iterable[int]) -> np.ndarray:

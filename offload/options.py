@@ -4,6 +4,7 @@ import operator
 import os
 import re
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
 from placement.kv_types import KV_TYPES
@@ -15,6 +16,7 @@ MOST_PARALLEL = 1024
 MOST_THREADS = 1024
 MOST_BYTES = 1 << 60
 KV_ALIASES = {"fp16": "f16", "q8_0": "q8", "q4_0": "q4"}  # llama.cpp's spellings
+DRAFT_WORDS = ("auto", "off", "lookup")
 
 _TOKENS = re.compile(r"(\d{1,3}(?:[,_]\d{3}){1,3}|\d{1,12})\s*([km]?)", re.IGNORECASE | re.ASCII)
 
@@ -33,6 +35,7 @@ class Options:
     parallel: int
     kv_tokens: int | None  # of KV, shared by the parallel requests
     threads: int | None
+    draft: str  # one of DRAFT_WORDS, or a model
     hardware: str | None  # a profile's name or path
 
     def __init__(
@@ -41,13 +44,14 @@ class Options:
         vram: int | str | None = None,
         ram: int | str | None = None,
         reserve: int | str | None = None,
-        gpu_layers: int | None = None,
+        gpu_layers: int | str | None = None,
         kv_type: str = "f16",
         quant: str | None = None,
         parallel: int = 1,
         threads: int | None = None,
         hardware: str | os.PathLike[str] | None = None,
         kv_tokens: int | str | None = None,
+        draft: str | os.PathLike[str] = "auto",
         **unknown: object,
     ):
         if unknown:
@@ -58,12 +62,13 @@ class Options:
             vram=_size("--vram", vram),
             ram=_size("--ram", ram),
             reserve=_size("--reserve", reserve) or 0,
-            gpu_layers=None if gpu_layers is None else _whole("--gpu-layers", gpu_layers, 0, MOST_TOKENS),
+            gpu_layers=_gpu_layers(gpu_layers),
             kv_type=_kv_type(kv_type),
             quant=None if quant is None else str(quant).strip().upper(),
             parallel=_whole("--parallel", parallel, 1, MOST_PARALLEL),
             kv_tokens=None if kv_tokens is None else parse_tokens("--kv-tokens", kv_tokens),
             threads=None if threads is None else _whole("--threads", threads, 1, MOST_THREADS),
+            draft=_draft(draft),
             hardware=None if hardware is None else str(hardware),
         )
 
@@ -76,6 +81,13 @@ def parse_tokens(option: str, count: int | str, least: int = 1) -> int:
             raise UsageError(f"{option}: {count[:64]!r} is not a number of tokens, such as 8192 or 32k")
         count = int(match[1].replace(",", "")) << {"": 0, "k": 10, "m": 20}[match[2].lower()]
     return _whole(option, count, least, MOST_TOKENS)
+
+
+def _gpu_layers(count: int | str | None) -> int | None:
+    if isinstance(count, str):
+        text = count.strip().lower()
+        count = None if text == "auto" else int(text) if re.fullmatch("[0-9]{1,9}", text) else count
+    return None if count is None else _whole("--gpu-layers, unless auto,", count, 0, MOST_TOKENS)
 
 
 def _size(option: str, size: int | str | None) -> int | None:
@@ -91,6 +103,14 @@ def _whole(option: str, value: Any, least: int, most: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
         raise UsageError(f"{option} must be a whole number from {least} to {most:,}, not {value!r:.64}")
     return operator.index(value)
+
+
+def _draft(draft: object) -> str:
+    if isinstance(draft, os.PathLike):
+        return str(Path(draft).absolute())  # so that a file named "off" is not taken for the word
+    if not isinstance(draft, str) or not draft.strip():
+        raise UsageError(f"--draft must be {', '.join(DRAFT_WORDS)} or a model, not {draft!r:.64}")
+    return word if (word := draft.strip().lower()) in DRAFT_WORDS else draft
 
 
 def _kv_type(name: str) -> str:

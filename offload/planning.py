@@ -3,17 +3,20 @@
 import logging
 import os
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from offload.corrections import remembered_correction
+from offload.drafts import QUANT, Draft, choose_draft
 from offload.options import Options
+from offload.sources import describe, path_on_disk
+from placement.capacity import Planner, Setup
+from placement.cost import CostModel
 from placement.plan import CPU, Plan, Reason
-from placement.planner import best_plan, choose_threads
+from placement.planner import best_plan, choose_threads, cost_model
 from placement.request import Request
-from placement.shortfall import describe_shortfall
 from placement.spec import EMBEDDING, ModelSpec
 from probes import machine, profiles
-from probes.errors import DoesNotFitError
 from probes.hardware import Hardware
 from runtime import rates
 
@@ -22,13 +25,15 @@ log = logging.getLogger("offload")
 
 def plan(model: str | os.PathLike[str], **options: Any) -> Plan:
     """Where `model` would go and how fast it would run. Reads headers only; see `Plan.fits`."""
-    from offload.sources import describe
-
-    checked = Options(**options)
-    return make_plan(describe(os.fspath(model), checked.quant), checked)
+    return plan_model(model, Options(**options))
 
 
-def make_plan(spec: ModelSpec, options: Options, *, measure_rates: bool = False) -> Plan:
+def plan_model(model: str | os.PathLike[str], options: Options) -> Plan:
+    spec = describe(model := os.fspath(model), options.quant)
+    return make_plan(spec, options, choose_draft(spec, path_on_disk(model), options))
+
+
+def make_plan(spec: ModelSpec, options: Options, draft: Draft, *, measure_rates: bool = False) -> Plan:
     """The fastest plan that fits, or one whose `fits` is False.
 
     Only `measure_rates` imports numba, and only for kernels that have not been timed on this machine.
@@ -44,6 +49,7 @@ def make_plan(spec: ModelSpec, options: Options, *, measure_rates: bool = False)
         parallel=options.parallel,
         kv_tokens=options.kv_tokens,
         threads=options.threads,
+        drafting=draft.drafting,
     )
     if options.hardware is None:
         made = _plan_here(spec, hardware, request, measure_rates)
@@ -52,12 +58,19 @@ def make_plan(spec: ModelSpec, options: Options, *, measure_rates: bool = False)
             best_plan(spec, hardware, request), "From the profile and typical kernel efficiencies."
         )
     _announce(made, options, hardware.cpu.cores)
-    return made
+    return _with_draft_note(made, draft)
 
 
-def require_fit(plan: Plan) -> None:
-    if not plan.fits:
-        raise DoesNotFitError(describe_shortfall(plan))
+def planner_for(options: Options) -> Planner:
+    """Plans as `make_plan` does, but quietly and for any variation of the model, machine and request."""
+    return best_plan if options.hardware else partial(_plan_here, measure_rates=False)
+
+
+def costs_of(plan: Plan, *, here: bool) -> CostModel:
+    """The cost model that the plan was made with."""
+    hardware, threads = Setup.of(plan).hardware, plan.limits.threads
+    known = rates.remembered_rates(plan.spec, hardware.cpu, threads) if here else None
+    return cost_model(plan.spec, hardware, threads, known)
 
 
 def computes_on_cpu(plan: Plan) -> bool:
@@ -86,6 +99,18 @@ def _plan_here(spec: ModelSpec, hardware: Hardware, request: Request, measure_ra
 
 def _with_basis(plan: Plan, basis: str) -> Plan:
     return replace(plan, reasons=(*plan.reasons, Reason("prediction", basis)))
+
+
+def _with_draft_note(plan: Plan, draft: Draft) -> Plan:
+    if plan.draft:
+        quantized = f", quantized to {QUANT} while loading" * draft.quantized
+        note = f"{plan.draft.spec.name} drafts{quantized}; the answer stays the same. --draft changes it."
+    elif draft.suggestion and plan.fits:
+        note = f"A draft model may make decode faster: --draft {draft.suggestion} downloads one, once."
+    else:
+        return plan
+    log.info(note)
+    return replace(plan, reasons=(*plan.reasons, Reason("draft", note)))
 
 
 def _announce(plan: Plan, options: Options, cores: int) -> None:

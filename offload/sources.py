@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Literal
 
 from offload.hub import hub_entry, hub_path
+from offload.hub.cache import cached_model
 from offload.ollama import ollama_path
 from offload.shapes import find_shape, shape_names, shape_spec
 from placement.spec import ModelSpec
@@ -37,6 +39,15 @@ def fetch(model: str | os.PathLike[str]) -> Path:
     return _local_path(model)
 
 
+def path_on_disk(model: str | os.PathLike[str]) -> Path | None:
+    """Like `fetch`, but None for a shape and for a model that would have to be downloaded."""
+    name = _name(model)
+    if name and (hub_model := _hub_model(name)):
+        entry = cached_model(*hub_model)
+        return entry and (entry.path if entry.path.suffix.lower() == ".gguf" else entry.path.parent)
+    return None if name and find_shape(name) else _local_path(model)
+
+
 def describe(model: str | os.PathLike[str], quant: str | None = None) -> ModelSpec:
     """The spec, from headers alone. `quant` is as in loading where that is possible, and else a what-if."""
     name = _name(model)
@@ -46,11 +57,25 @@ def describe(model: str | os.PathLike[str], quant: str | None = None) -> ModelSp
         spec = read_spec(hub_entry(*hub_model))
     else:
         spec = read_spec(entry_file(_local_path(model, shapes=shape_names())))
-    if quant is None:
-        return spec
+    return spec if quant is None else requantized(spec, quant)
+
+
+def requantized(spec: ModelSpec, quant: str) -> ModelSpec:
     with suppress(UsageError):
         return quantized_on_load(spec, quant)
     return as_mix(spec, quant)
+
+
+def origin(model: str) -> tuple[Literal["shape", "ollama", "hub", "path"], str]:
+    """What kind of name `model` is, and that name in its plainest form: org/repo:TAG, or an absolute path."""
+    name = _name(model)
+    if name and (shape := find_shape(name)):
+        return "shape", shape
+    if name and (hub_model := _hub_model(name)):
+        return "hub", ":".join(filter(None, hub_model))
+    if name and name.lower().startswith(_OLLAMA_PREFIX):
+        return "ollama", name[len(_OLLAMA_PREFIX) :].strip()
+    return "path", str(_local_path(model).absolute())
 
 
 def _name(model: str | os.PathLike[str]) -> str | None:

@@ -1,7 +1,8 @@
 """Runs steps over the devices of a plan. Python runs once for each crossing, not for each operation."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING
@@ -11,7 +12,7 @@ import numpy as np
 from placement.plan import CPU, Plan
 from placement.spec import EMBEDDING
 from placement.step_layout import Rows
-from runtime.decoder import EMBEDDED, STREAMS, Stage, stages
+from runtime.decoder import EMBEDDED, STREAMS, Stage, predictor_stages, stages
 from runtime.device import Accelerator, Device
 from runtime.gpu.expert_cache import CachedExperts, cached_slots
 from runtime.gpu.streaming import Streamer
@@ -37,6 +38,7 @@ class Route:
 
     segments: list[Segment]
     streamer: Streamer | None = None
+    head: Segment | None = None  # in place of the model's
 
 
 class Executor:
@@ -44,6 +46,7 @@ class Executor:
         """With accelerators, `prepare` must follow the loading of weights and come before `run`."""
         self.plan, self._cpu, self._accelerators, self._step = plan, cpu, accelerators, step
         self._devices: dict[str, Device] = {CPU: cpu, **accelerators}
+        self.device_seconds = dict.fromkeys(self._devices, 0.0)  # waited for each, crossings included
         self._streams = {rows: cpu.array(name) for rows, name in STREAMS.items()}
         *self._stages, head = stages(plan.spec)
         slots = cached_slots(plan)
@@ -58,11 +61,33 @@ class Executor:
         streams = any(map(self._can_stream, self._stages))
         self._streamed = self._route(self._stages, streamed=True) if streams else self._resident
         self._head = self._record(plan.placement[head.part], [head])
+        self.team, self._predictors = cpu.team, {}
+        if plan.limits.predictor and (predictor := plan.spec.predictor):
+            for own in (False, True):
+                *body, head = predictor_stages(plan.spec, predictor, own=own)
+                route = self._route(body, streamed=False)
+                self._predictors[own] = replace(route, head=self._record(self._head.device, [head]))
 
     def run(self, spans: Sequence[Span]) -> Iterator[np.ndarray]:
         """Run one step, and yield its outputs' logits in slices. Each slice overwrites the one before."""
         long = sum(len(span.tokens) for span in spans) >= (self.plan.limits.stream_from or 0)
         return self._run(self._streamed if long else self._resident, spans)
+
+    def hidden(self) -> np.ndarray:
+        """A copy of what the head read in the latest step, before its norm: float32 [outputs, hidden size]."""
+        rows = self._streams[Rows.OUTPUTS][: self._step.counts[Rows.OUTPUTS]]
+        if self._head.device != CPU:
+            self._accelerators[self._head.device].download(STREAMS[Rows.OUTPUTS], rows)
+            self._accelerators[self._head.device].wait()
+        return rows.copy()
+
+    def predict(self, spans: Sequence[Span], hidden: np.ndarray, own: bool) -> Iterator[np.ndarray]:
+        """Like `run`, through the predictor. `hidden` has a row for each token; see `predictor_stages`."""
+        rows = self._streams[Rows.OUTPUTS][: len(hidden)]
+        rows[:] = hidden
+        if self._head.device != CPU:
+            self._accelerators[self._head.device].upload(STREAMS[Rows.OUTPUTS], rows)
+        return self._run(self._predictors[own], spans)
 
     def prepare(self) -> None:
         """Make the GPUs do now whatever could fail later: the largest step, then a decode step.
@@ -84,6 +109,8 @@ class Executor:
         route = self._route(sample, streamed=any(map(self._can_stream, sample)))
         for span in trial_spans(self.plan):
             list(self._run(route, [span]))
+        for own in self._predictors:
+            list(self.predict([Span([0], 0, [0])], np.ones((1, self.plan.spec.hidden_size)), own))
         for accelerator in self._accelerators.values():
             accelerator.end_trial()
         list(self._run(self._resident, [Span([0], 0, [0])]))
@@ -104,7 +131,7 @@ class Executor:
             self._devices.popitem()[1].close()  # the CPU last: the others have pinned its memory
 
     def _run(self, route: Route, spans: Sequence[Span]) -> Iterator[np.ndarray]:
-        step, head, slice_rows = self._step, self._head, self.plan.limits.logit_rows
+        step, head, slice_rows = self._step, route.head or self._head, self.plan.limits.logit_rows
         step.describe(spans)
         outputs = int(step.counts[Rows.OUTPUTS])
         step.select_logits(0, min(slice_rows, outputs))
@@ -114,8 +141,7 @@ class Executor:
             if route.streamer:
                 route.streamer.begin(step)
             for segment, following in zip(route.segments, [*route.segments[1:], head], strict=True):
-                segment.submit(step)
-                self._cross(segment, following.device)
+                self._advance(segment, following.device)
             for first in range(0, outputs, slice_rows):
                 if first:
                     step.select_logits(first, min(slice_rows, outputs - first))
@@ -123,8 +149,7 @@ class Executor:
                         self._accelerators[head.device].upload(
                             "step", step.words[: step.layout.logit_rows.end]
                         )
-                head.submit(step)
-                self._cross(head, CPU)
+                self._advance(head, CPU)
                 self._wait(route)
                 yield self._streams[Rows.LOGITS][: step.counts[Rows.LOGITS]]
         finally:
@@ -164,6 +189,14 @@ class Executor:
         device = self._devices[name]
         program = device.record([operation for stage in run for operation in stage.operations])
         return Segment(name, partial(device.submit, program), run[-1].leaves)
+
+    def _advance(self, segment: Segment, target: str) -> None:
+        start = time.perf_counter()
+        segment.submit(self._step)
+        self._cross(segment, target)
+        if segment.leaves == Rows.LOGITS:
+            self._devices[segment.device].wait()
+        self.device_seconds[segment.device] += time.perf_counter() - start
 
     def _cross(self, segment: Segment, target: str) -> None:
         """Hand a segment's result to the next device, through RAM."""

@@ -4,8 +4,8 @@ from rich.table import Table
 from rich.text import Text
 
 from offload.benchmark import Comparison
-from offload.commands.plan_view import title
 from offload.console import stdout
+from offload.views.headline import title
 from placement.workload import Workload
 
 

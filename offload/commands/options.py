@@ -26,13 +26,16 @@ Reserve = Annotated[
     str | None, _option("--reserve", "SIZE", "VRAM of each card to leave for other programs.")
 ]
 GpuLayers = Annotated[
-    int | None, _option("--gpu-layers", "N", "Whole layers on the GPU; obeyed or refused, never adjusted.")
+    str | None, _option("--gpu-layers", "N", "Whole layers on the GPU, obeyed or refused; or auto.")
 ]
 KvType = Annotated[str, _option("--kv-type", "TYPE", "The attention cache: f16, or the lossy fp8, q8 or q4.")]
 Quant = Annotated[str | None, _option("--quant", "TYPE", "Quantize a 16-bit checkpoint, such as to Q8_0.")]
 Parallel = Annotated[int, _option("--parallel", "N", "Requests at once, each with the whole context.")]
 KvTokens = Annotated[
     str | None, _option("--kv-tokens", "N", "KV that parallel requests share; never less than one context.")
+]
+Draft = Annotated[
+    str, _option("--draft", "auto|off|lookup|MODEL", "What guesses tokens ahead. The answer stays the same.")
 ]
 Threads = Annotated[int | None, _option("--threads", "N", "CPU threads.")]
 Hardware = Annotated[

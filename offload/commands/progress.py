@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from typing import Any
 
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from offload.console import say, stderr
 from offload.launch import load
@@ -12,7 +12,12 @@ from offload.model import Model
 
 def load_with_progress(model: str, **options: Any) -> Model:
     bar = Progress(
-        TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn(), console=stderr, transient=True
+        TextColumn("{task.description}"),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+        console=stderr,
+        transient=True,
     )
     task, mentioned = bar.add_task("", total=None), set()
     with ExitStack() as shown:

@@ -48,7 +48,11 @@ def run(
     gpu_layers: options.GpuLayers = None,
     kv_type: options.KvType = "f16",
     quant: options.Quant = None,
+    draft: options.Draft = "auto",
     threads: options.Threads = None,
+    dashboard: Annotated[
+        bool, typer.Option("--dashboard", help="Show the placement, and live speeds beside the predicted.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Answer a prompt, or chat."""
@@ -70,9 +74,9 @@ def run(
         raise UsageError("--json needs a prompt")
     with load_with_progress(
         model, context=context, vram=vram, ram=ram, reserve=reserve, gpu_layers=gpu_layers, kv_type=kv_type,
-        quant=quant, threads=threads,
+        quant=quant, draft=draft, threads=threads,
     ) as loaded:  # fmt: skip
-        conversation = Conversation(loaded, system, {"max_tokens": max_tokens, **generation})
+        conversation = Conversation(loaded, system, {"max_tokens": max_tokens, **generation}, dashboard)
         if text is None:
             conversation.chat()
         elif as_json:
