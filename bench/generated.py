@@ -14,23 +14,35 @@ import gguf
 import numpy as np
 from tokenizers.pre_tokenizers import ByteLevel
 
-from offload.shapes import shape_spec
-from placement.spec import ModelSpec, Tensor, tensors_of
+from bench.generated_settings import add_settings, design_settings
+from offload.shapes import shape_design
+from placement.spec import Tensor, tensors_of
 from placement.weight_types import WEIGHT_TYPES, WeightType
+from runtime.families.builder import build_spec
+from runtime.families.design import Design
+from runtime.files.assumed_tensors import AssumedTensors
+from runtime.files.quantization import with_matrix_types
+from runtime.files.quantization_mixes import as_mix
 from runtime.packing.gguf_blocks import describe
 
 _POOL_WEIGHTS = 1 << 20  # a matrix is drawn from the blocks of this many weights
+_AROUND_ONE = ("norm", "scale", "rope_freqs")
 
 
 def write_model(shape_name: str, quant: str, path: Path, layers: int | None = None) -> Path:
-    spec = shape_spec(shape_name, "F16" if quant.startswith("ALL_") else quant)
-    spec = replace(spec, layers=spec.layers[:layers])
-    tensors = list(dict.fromkeys(tensor for block in spec.parts.values() for tensor in tensors_of(block)))
-    if quant.startswith("ALL_"):
-        tensors = [replace(it, type=quant[4:]) if it.type == "F16" else it for it in tensors]
-    tensors = [replace(tensor, type="F32") if tensor.is_vector else tensor for tensor in tensors]
+    family, design = shape_design(shape_name)
+    design, source = _first_layers(design, layers or design.layers), AssumedTensors(family, "F32")
+    spec = build_spec(shape_name, family.architecture, design, source)
+    uniform = quant.removeprefix("ALL_")
+    spec = as_mix(spec, quant) if uniform == quant else with_matrix_types(spec, quant, lambda _: uniform)
+    pieces = (tensor for block in spec.parts.values() for tensor in tensors_of(block))
+    types = {source.extents[piece.name][0].path.name: piece.type for piece in pieces}
+    tensors = [Tensor(name, types[name], _as_converted(it.shape)) for name, it in source.stored.items()]
+    if family.architecture == "gemma4":
+        tensors.append(Tensor("rope_freqs.weight", "F32", (design.head_size // 2,)))
     writer = gguf.GGUFWriter(path, spec.architecture)
-    _add_settings(writer, spec)
+    writer.add_name(f"{spec.name}, generated")
+    add_settings(writer, design_settings(design, family.architecture))
     _add_vocabulary(writer, spec.vocabulary)
     for tensor in tensors:
         shape = (*tensor.shape[:-1], tensor.weight_type.file_row_bytes(tensor.columns))
@@ -46,24 +58,23 @@ def write_model(shape_name: str, quant: str, path: Path, layers: int | None = No
     return path
 
 
-def _add_settings(writer: gguf.GGUFWriter, spec: ModelSpec) -> None:
-    attention, feed_forward = spec.layers[0].attention, spec.layers[0].feed_forward
-    frequencies = attention.rope.frequencies
-    writer.add_name(f"{spec.name}, generated")
-    writer.add_block_count(len(spec.layers))
-    writer.add_context_length(spec.trained_context)
-    writer.add_embedding_length(spec.hidden_size)
-    writer.add_feed_forward_length(feed_forward.gate.weight.rows)
-    writer.add_head_count(attention.heads)
-    writer.add_head_count_kv(attention.kv_heads)
-    writer.add_key_length(attention.head_size)
-    writer.add_value_length(attention.head_size)
-    writer.add_rope_freq_base(frequencies[1] ** -len(frequencies))
-    writer.add_layer_norm_rms_eps(spec.norm_epsilon)
-    if feed_forward.router:
-        writer.add_expert_count(feed_forward.gate.weight.experts)
-        writer.add_expert_used_count(feed_forward.router.used)
-        writer.add_expert_feed_forward_length(feed_forward.gate.weight.rows)
+def _first_layers(design: Design, count: int) -> Design:
+    """Layers that share KV keep about their share of the model."""
+    windows, delta, shared = design.windows, design.delta, design.shared_kv_layers * count // design.layers
+    sizes = design.feed_forward_sizes
+    return replace(
+        design,
+        layers=count,
+        windows=windows and replace(windows, sliding=windows.sliding[:count]),
+        delta=delta and replace(delta, recurrent=delta.recurrent[:count]),
+        feed_forward_sizes=sizes[: count - shared] + sizes[len(sizes) - shared :],
+        shared_kv_layers=shared,
+    )
+
+
+def _as_converted(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A matrix of one row is stored as a vector."""
+    return shape[1:] if len(shape) == 2 and shape[0] == 1 else shape
 
 
 def _add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
@@ -79,8 +90,9 @@ def _add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
 
 
 def _weights(tensor: Tensor, random: np.random.Generator) -> np.ndarray:
-    if tensor.is_vector:
-        return np.full(tensor.shape, "norm" in tensor.name, np.float32)
+    if tensor.is_vector or tensor.name.endswith(".bias"):
+        level = -0.1 if tensor.name.endswith("ssm_a") else any(word in tensor.name for word in _AROUND_ONE)
+        return np.full(tensor.shape, level, np.float32)
     pool = _pool(tensor.type, tensor.columns)
     return pool[random.integers(len(pool), size=tensor.elements * len(pool) // _POOL_WEIGHTS, dtype=np.int32)]
 

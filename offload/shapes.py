@@ -3,11 +3,13 @@
 import re
 import tomllib
 from pathlib import Path
+from typing import Any
 
 from placement.spec import ModelSpec
 from runtime.families import family_of_config
-from runtime.families.builder import spec_without_weights
+from runtime.families.design import Design, Family
 from runtime.families.settings import Settings
+from runtime.files.assumed_tensors import spec_without_weights
 from runtime.files.quantization_mixes import as_mix
 
 _FOLDER = Path(__file__).parent.parent / "configs" / "models"
@@ -17,14 +19,16 @@ _CONFIG_KEYS = {
     "num_hidden_layers": "layers",
     "hidden_size": "hidden_size",
     "intermediate_size": "feed_forward_size",
-    "moe_intermediate_size": "feed_forward_size",
+    "moe_intermediate_size": "feed_forward_size",  # the settings state whichever differs
     "num_attention_heads": "heads",
     "num_key_value_heads": "kv_heads",
     "head_dim": "head_size",
     "vocab_size": "vocabulary",
     "max_position_embeddings": "context",
     "num_local_experts": "experts",
+    "n_routed_experts": "experts",
     "num_experts_per_tok": "experts_used",
+    "top_k_experts": "experts_used",
     "sliding_window": "window",
 }
 
@@ -40,13 +44,21 @@ def find_shape(text: str) -> str | None:
 
 def shape_spec(name: str, quant: str | None) -> ModelSpec:
     """Without `quant`, in the form that people download."""
-    shape = tomllib.loads((_FOLDER / f"{name}.toml").read_text(encoding="utf-8"))
+    # Routers, which no mix changes, are float32 in a GGUF file.
+    spec = spec_without_weights(name, *shape_design(name), "F32")
+    return as_mix(spec, _shape(name)["quant"] if quant is None else quant)
+
+
+def shape_design(name: str) -> tuple[Family, Design]:
+    shape = _shape(name)
     figures = {key: shape[own] for key, own in _CONFIG_KEYS.items() if own in shape}
     config = Settings(name, figures | shape.get("settings", {}))
     family = family_of_config(config)
-    # Routers, which no mix changes, are float32 in a GGUF file.
-    spec = spec_without_weights(name, family.architecture, family.from_config(config), "F32")
-    return as_mix(spec, shape["quant"] if quant is None else quant)
+    return family, family.from_config(config)
+
+
+def _shape(name: str) -> dict[str, Any]:
+    return tomllib.loads((_FOLDER / f"{name}.toml").read_text(encoding="utf-8"))
 
 
 def _bare(name: str) -> str:

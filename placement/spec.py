@@ -268,7 +268,6 @@ class ModelSpec:
     head: Head
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # of what attention and feed-forward add to the hidden state
-    norm_offset: float = 0.0  # added to the stored weights of every norm
     predictor: Predictor | None = None  # not among the parts
 
     @property

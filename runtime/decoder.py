@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from placement.memory import kv_name, state_name
+from placement.memory import PREDICTOR_KV, kv_name, state_name
 from placement.spec import (
     EMBEDDING,
     HEAD,
@@ -15,6 +15,7 @@ from placement.spec import (
     Linear,
     ModelSpec,
     Part,
+    Predictor,
     Router,
     SharedExpert,
     Tensor,
@@ -58,7 +59,7 @@ def stages(spec: ModelSpec) -> Iterator[Stage]:
                 part, tuple(Embed(spec.embedding, spec.embedding_scale, it) for it in names), Rows.TOKENS
             )
         elif part == HEAD:
-            yield Stage(part, tuple(_head(spec)), Rows.LOGITS)
+            yield Stage(part, tuple(_head(spec, spec.head.norm)), Rows.LOGITS)
         elif isinstance(block, Attention):
             cache = kv_name(part if block.cache_layer is None else part._replace(layer=block.cache_layer))
             yield Stage(part, tuple(_attention(spec, block, cache)), Rows.TOKENS)
@@ -68,6 +69,24 @@ def stages(spec: ModelSpec) -> Iterator[Stage]:
             # Past the last attention, a token whose logits nobody wants affects nothing.
             rows = Rows.OUTPUTS if part.layer == len(spec.layers) - 1 else Rows.TOKENS
             yield Stage(part, tuple(_feed_forward(spec, block, rows)), rows)
+
+
+def predictor_stages(spec: ModelSpec, predictor: Predictor, *, own: bool) -> Iterator[Stage]:
+    """Like `stages`. "outputs" starts with each token's hidden state: the model's, or the predictor's `own`."""
+    rows, epsilon, layer = Rows.TOKENS, spec.norm_epsilon, predictor.layer
+    assert isinstance(layer.attention, Attention)
+    operations = (
+        Norm(rows, "hidden", predictor.embedding_norm, epsilon, "normed"),
+        _project(rows, "normed", hidden=predictor.from_embedding),
+        Norm(rows, "outputs", predictor.norm if own else spec.head.norm, epsilon, "outputs"),
+        Norm(rows, "outputs", predictor.hidden_norm, epsilon, "normed"),
+        AddProduct(rows, "normed", predictor.from_hidden, 1.0, "hidden"),
+        *_attention(spec, layer.attention, PREDICTOR_KV),
+        *_feed_forward(spec, layer.feed_forward, Rows.OUTPUTS),
+    )
+    yield next(stages(spec))
+    yield Stage(HEAD, operations, Rows.OUTPUTS)
+    yield Stage(HEAD, tuple(_head(spec, predictor.norm)), Rows.LOGITS)
 
 
 def _attention(spec: ModelSpec, block: Attention, cache: str) -> Iterator[Operation]:
@@ -184,10 +203,10 @@ def _layer_embedding(spec: ModelSpec, block: LayerEmbedding, rows: Rows) -> Iter
     yield from _add_to_stream(spec, rows, "gates", block.output, block.post_norm)
 
 
-def _head(spec: ModelSpec) -> Iterator[Operation]:
+def _head(spec: ModelSpec, norm: Tensor) -> Iterator[Operation]:
     rows, head = Rows.LOGITS, spec.head
     yield Gather(rows, "outputs", spec.hidden_size, "hidden")
-    yield Norm(rows, "hidden", head.norm, spec.norm_epsilon, "normed")
+    yield Norm(rows, "hidden", norm, spec.norm_epsilon, "normed")
     yield Project(rows, "normed", ((head.output, "logits"),), head.logit_scale / (head.logit_cap or 1))
     if head.logit_cap:
         yield Activate(rows, "logits", "tanh", spec.vocabulary, "logits", scale=head.logit_cap)

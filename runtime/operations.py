@@ -87,7 +87,7 @@ class ProjectHeads:
 @dataclass(frozen=True)
 class Attend:
     """Normalise (by query_norm and key_norm, where present) and rotate each query and key head; append keys
-    and values to `cache`; then attend causally to the sequence's cached tokens. May overwrite queries and keys.
+    and values to `cache`; then attend causally to the sequence's tokens. May overwrite queries and keys.
 
     Queries and keys have head_size values a head; values, latent queries and out have value_size.
 
@@ -147,7 +147,7 @@ class Routing:
 
 @dataclass(frozen=True)
 class Route:
-    """Fill `routing` from `scores` [row][experts]: ids in order of falling merit, the lower id first of equals.
+    """Fill `routing` from `scores` [row][experts]: ids by falling merit, of equals the lower first.
 
         share = sigmoid(scores) or softmax(scores)
         merit = share + choice_bias with sigmoid, otherwise scores

@@ -3,19 +3,20 @@
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
 from placement.cpu_scratch import LOAD_SLICE_BYTES
 from placement.plan import Plan
-from placement.spec import Tensor, tensors_of
+from placement.spec import HEAD, Tensor, tensors_of
 from placement.weight_types import TILE_ROWS, WEIGHT_TYPES, tile_count
-from probes.errors import ModelError
-from runtime.checkpoint import Checkpoint, Extent
+from runtime.checkpoint import Checkpoint, Extent, runs_of_rows
 from runtime.device import Device
+from runtime.files.stored_rows import read_floats, read_rows
 from runtime.packing import pack
 
-_QUANTIZING_COPIES = 16  # bytes of numpy temporaries for each stored byte
+_CONVERTING_COPIES = 16  # bytes of numpy temporaries for each stored byte
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ def load_weights(
         for part, block in plan.spec.parts.items()
         for tensor in tensors_of(block)
     }
+    if plan.limits.predictor:
+        homes |= {(tensor, plan.placement[HEAD]): None for tensor in tensors_of(plan.spec.predictor)}
     slices = [piece for tensor, device in homes for piece in _slices(tensor, devices[device], checkpoint)]
     pool = ThreadPoolExecutor(plan.limits.threads)
     try:
@@ -55,29 +58,20 @@ def _slices(tensor: Tensor, device: Device, checkpoint: Checkpoint) -> Iterator[
         yield _Slice(tensor, device, extents, 0)
         return
     tile_bytes = tensor.weight_type.tile_bytes(tensor.columns)
-    stored = WEIGHT_TYPES[extents[0].type]
-    working_bytes = stored.tile_bytes(tensor.columns) * (
-        1 if stored.name == tensor.type else _QUANTIZING_COPIES
+    first = extents[0]
+    as_stored = first.type == tensor.type and first.transposed is None and first.scales is None
+    working_bytes = WEIGHT_TYPES[first.type].tile_bytes(tensor.columns) * (
+        1 if as_stored else _CONVERTING_COPIES
     )
     step = TILE_ROWS * max(1, LOAD_SLICE_BYTES // working_bytes)
-    for expert in range(tensor.experts):
-        for row in range(0, tensor.rows, step):
-            runs = _rows_of(extents, tensor.columns, expert * tensor.rows + row, min(step, tensor.rows - row))
-            yield _Slice(
-                tensor,
-                device,
-                tuple(runs),
-                (expert * tile_count(tensor.rows) + row // TILE_ROWS) * tile_bytes,
-            )
-
-
-def _rows_of(extents: tuple[Extent, ...], columns: int, first: int, count: int) -> Iterator[Extent]:
-    for extent in extents:
-        start, end = max(first, 0), min(first + count, extent.rows)
-        if start < end:
-            offset = extent.offset + start * WEIGHT_TYPES[extent.type].file_row_bytes(columns)
-            yield Extent(extent.path, offset, end - start, extent.type)
-        first -= extent.rows
+    places = list(product(range(tensor.experts), range(0, tensor.rows, step)))
+    runs = (
+        range(expert * tensor.rows, (expert + 1) * tensor.rows)[row : row + step] for expert, row in places
+    )
+    for (expert, row), run in zip(places, runs_of_rows(extents, tensor.columns, runs), strict=True):
+        yield _Slice(
+            tensor, device, tuple(run), (expert * tile_count(tensor.rows) + row // TILE_ROWS) * tile_bytes
+        )
 
 
 def _load_slice(piece: _Slice) -> int:
@@ -85,7 +79,7 @@ def _load_slice(piece: _Slice) -> int:
     if tensor.is_vector:
         data = _vector(tensor, piece.runs)
     else:
-        parts = [_encode(_read(run, tensor.columns), run.type, tensor.type) for run in piece.runs]
+        parts = [read_rows(run, tensor.columns, tensor.type) for run in piece.runs]
         data = pack(
             parts[0] if len(parts) == 1 else np.concatenate(parts), tensor.weight_type, tensor.columns
         )
@@ -93,29 +87,6 @@ def _load_slice(piece: _Slice) -> int:
     return data.nbytes
 
 
-def _read(extent: Extent, columns: int) -> np.ndarray:
-    rows = np.empty((extent.rows, WEIGHT_TYPES[extent.type].file_row_bytes(columns)), np.uint8)
-    with extent.path.open("rb") as file:
-        file.seek(extent.offset)
-        if file.readinto(rows.data) != rows.nbytes:
-            raise ModelError(f"{extent.path} was cut short while it was being read; download it again")
-    return rows
-
-
 def _vector(tensor: Tensor, extents: tuple[Extent, ...]) -> np.ndarray:
     columns = tensor.elements // sum(extent.rows for extent in extents)
-    return np.concatenate([_floats(_read(extent, columns), extent.type).reshape(-1) for extent in extents])
-
-
-def _floats(rows: np.ndarray, stored: str) -> np.ndarray:
-    import gguf
-
-    return gguf.dequantize(rows, gguf.GGMLQuantizationType[stored])
-
-
-def _encode(rows: np.ndarray, stored: str, wanted: str) -> np.ndarray:
-    if stored == wanted:
-        return rows
-    import gguf
-
-    return gguf.quantize(_floats(rows, stored), gguf.GGMLQuantizationType[wanted]).view(np.uint8)
+    return np.concatenate([read_floats(extent, columns).reshape(-1) for extent in extents])

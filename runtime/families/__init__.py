@@ -1,16 +1,24 @@
 """The model families. Each maps a GGUF header or a config.json to a Design, from which a spec is built."""
 
 from probes.errors import ModelError
+from runtime.families.deepseek2 import DEEPSEEK2
 from runtime.families.design import Family
 from runtime.families.gemma3 import GEMMA3
+from runtime.families.gemma4 import GEMMA4
 from runtime.families.gpt_oss import GPT_OSS
 from runtime.families.granite import GRANITE, GRANITE_MOE
 from runtime.families.llama import LLAMA
+from runtime.families.mistral import MISTRAL, MIXTRAL
+from runtime.families.phi3 import PHI3
 from runtime.families.qwen2 import QWEN2
 from runtime.families.qwen3 import QWEN3, QWEN3_MOE
+from runtime.families.qwen35 import QWEN35, QWEN35_MOE
 from runtime.families.settings import Settings, quoted
 
-FAMILIES = (LLAMA, GRANITE, GRANITE_MOE, QWEN2, QWEN3, QWEN3_MOE, GEMMA3, GPT_OSS)
+FAMILIES = (
+    LLAMA, MISTRAL, MIXTRAL, GRANITE, GRANITE_MOE, PHI3, QWEN2, QWEN3, QWEN3_MOE, QWEN35, QWEN35_MOE,
+    GEMMA3, GEMMA4, GPT_OSS, DEEPSEEK2,
+)  # fmt: skip
 
 
 def family_of_gguf(metadata: Settings) -> Family:

@@ -1,38 +1,27 @@
 """The one builder of every family's ModelSpec."""
 
-from dataclasses import dataclass, replace
-from math import prod
-from typing import Protocol
+from dataclasses import replace
 
-from placement.spec import Attention, FeedForward, Head, Layer, Linear, ModelSpec, Rope, Router, Tensor
+from placement.spec import Head, Layer, Linear, ModelSpec, Predictor, Rope, Tensor
 from probes.errors import ModelError
 from runtime.families.design import Design
+from runtime.families.feed_forward_builder import build_feed_forward
+from runtime.families.mixer_builder import build_mixer
+from runtime.families.tensor_source import LayerTensors, TensorSource
 
 
-class TensorSource(Protocol):
-    def has(self, name: str) -> bool: ...
-
-    def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """A bias comes back as one vector, whatever `shape` is."""
-
-
-def build_spec(name: str, architecture: str, design: Design, tensors: TensorSource) -> ModelSpec:
-    if design.heads % design.kv_heads:
-        raise ModelError(f"{name} has {design.heads} heads, which {design.kv_heads} KV heads do not divide")
-    if design.experts and design.experts.used > design.experts.count:
-        raise ModelError(f"{name} uses {design.experts.used} experts a token but has {design.experts.count}")
+def build_spec(name: str, architecture: str, design: Design, source: TensorSource) -> ModelSpec:
+    if design.delta and all(design.delta.recurrent):
+        raise ModelError(f"{name} has no layer of full attention, which offload does not support")
     table_shape = (design.vocabulary, design.hidden_size)
-    embedding = tensors.take("token_embd.weight", table_shape)
-    rope = design.rope
-    if design.rope_divisors:
-        rope = replace(rope, divisors=tensors.take("rope_freqs.weight", (len(rope.frequencies),)))
-    builders = (_LayerBuilder(design, tensors, index) for index in range(design.layers))
-    layers = tuple(Layer(builder.attention(rope), builder.feed_forward()) for builder in builders)
-    tied = design.tied and not tensors.has("output.weight")
+    embedding, rope = _take(source, "token_embd.weight", *table_shape), _rope(design, source)
+    layers = tuple(_layer(LayerTensors(design, source, index), rope) for index in range(design.layers))
+    tied = design.tied and not source.has("output.weight")
     output = Linear(
-        embedding if tied else tensors.take("output.weight", table_shape),
-        tensors.take("output.bias", table_shape[:1]) if "output" in design.biased else None,
+        embedding if tied else _take(source, "output.weight", *table_shape),
+        _take(source, "output.bias", design.vocabulary) if "output" in design.biased else None,
     )
+    norm = _take(source, "output_norm.weight", design.hidden_size)
     return ModelSpec(
         name=name,
         architecture=architecture,
@@ -40,85 +29,43 @@ def build_spec(name: str, architecture: str, design: Design, tensors: TensorSour
         norm_epsilon=design.norm_epsilon,
         embedding=embedding,
         layers=layers,
-        head=Head(tensors.take("output_norm.weight", (design.hidden_size,)), output, design.logit_scale),
+        head=Head(norm, output, design.logit_scale, design.logit_cap),
         embedding_scale=design.embedding_scale,
         residual_scale=design.residual_scale,
-        norm_offset=design.norm_offset,
+        predictor=_predictor(LayerTensors(design, source, design.layers), rope, norm),
     )
 
 
-def spec_without_weights(
-    name: str, architecture: str, design: Design, weight_type: str, expert_type: str | None = None
-) -> ModelSpec:
-    return build_spec(name, architecture, design, _AssumedTensors(weight_type, expert_type or weight_type))
+def _take(source: TensorSource, name: str, *shape: int) -> Tensor:
+    return source.keep(name, source.view(name, shape))
 
 
-@dataclass(frozen=True)
-class _AssumedTensors:
-    weight_type: str
-    expert_type: str
+def _rope(design: Design, source: TensorSource) -> Rope:
+    def divided(role: str) -> Rope:
+        return replace(design.rope, divisors=_take(source, f"{role}.weight", len(design.rope.frequencies)))
 
-    def has(self, name: str) -> bool:
-        return False
-
-    def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name.endswith(".bias"):
-            shape = (prod(shape),)
-        return Tensor(name, self.expert_type if len(shape) == 3 else self.weight_type, shape)
+    if context := design.long_divisors_beyond:
+        return replace(divided("rope_factors_short"), long=(context, divided("rope_factors_long")))
+    return divided("rope_freqs") if design.rope_divisors else design.rope
 
 
-@dataclass(frozen=True)
-class _LayerBuilder:
-    design: Design
-    tensors: TensorSource
-    index: int
+def _layer(tensors: LayerTensors, rope: Rope) -> Layer:
+    return Layer(build_mixer(tensors, rope), build_feed_forward(tensors))
 
-    def attention(self, rope: Rope) -> Attention:
-        design = self.design
-        hidden, head_size = design.hidden_size, design.head_size
-        query_size, kv_size = design.heads * head_size, design.kv_heads * head_size
-        windows = design.windows if design.windows and design.windows.sliding[self.index] else None
-        return Attention(
-            norm=self._weight("attn_norm", hidden),
-            query=self._linear("attn_q", query_size, hidden),
-            key=self._linear("attn_k", kv_size, hidden),
-            value=self._linear("attn_v", kv_size, hidden),
-            output=self._linear("attn_output", hidden, query_size),
-            heads=design.heads,
-            kv_heads=design.kv_heads,
-            head_size=head_size,
-            scale=design.attention_scale or head_size**-0.5,
-            rope=windows.rope if windows else rope,
-            query_norm=self._weight("attn_q_norm", head_size) if design.head_norms else None,
-            key_norm=self._weight("attn_k_norm", head_size) if design.head_norms else None,
-            window=windows.size if windows else None,
-            sinks=self._weight("attn_sinks", design.heads) if design.sinks else None,
-            post_norm=self._weight("post_attention_norm", hidden) if design.post_norms else None,
-        )
 
-    def feed_forward(self) -> FeedForward:
-        design, hidden = self.design, self.design.hidden_size
-        stack: tuple[int, ...] = ()
-        suffix, size, router = "", design.feed_forward_size, None
-        if (experts := design.experts) and self.index not in experts.dense_layers:
-            suffix, size, stack = "_exps", experts.size, (experts.count,)
-            scores = self._linear("ffn_gate_inp", experts.count, hidden)
-            router = Router(scores, experts.used, experts.normalized)
-        return FeedForward(
-            norm=self._weight(design.feed_forward_norm, hidden),
-            gate=self._linear(f"ffn_gate{suffix}", *stack, size, hidden),
-            up=self._linear(f"ffn_up{suffix}", *stack, size, hidden),
-            down=self._linear(f"ffn_down{suffix}", *stack, hidden, size),
-            activation=design.activation,
-            router=router,
-            post_norm=self._weight("post_ffw_norm", hidden) if design.post_norms else None,
-        )
-
-    def _weight(self, role: str, *shape: int) -> Tensor:
-        return self.tensors.take(f"blk.{self.index}.{role}.weight", shape)
-
-    def _linear(self, role: str, *shape: int) -> Linear:
-        weight = self._weight(role, *shape)
-        if role not in self.design.biased:
-            return Linear(weight)
-        return Linear(weight, self.tensors.take(f"blk.{self.index}.{role}.bias", shape[:-1]))
+def _predictor(tensors: LayerTensors, rope: Rope, head_norm: Tensor) -> Predictor | None:
+    """Files keep it as one more layer, and some repeat the model's embedding and head for it."""
+    design, hidden = tensors.design, tensors.design.hidden_size
+    if not ((design.delta or design.latent) and tensors.has("nextn.eh_proj")):
+        return None
+    for role in ("nextn.embed_tokens", "nextn.shared_head_head"):
+        tensors.source.discard(tensors.name(role))
+    projection, norm = tensors.view("nextn.eh_proj", hidden, 2 * hidden), "nextn.shared_head_norm"
+    return Predictor(
+        embedding_norm=tensors.weight("nextn.enorm", hidden),
+        hidden_norm=tensors.weight("nextn.hnorm", hidden),
+        from_embedding=Linear(tensors.piece("nextn.eh_proj", "embedding", projection.columns(0, hidden))),
+        from_hidden=Linear(tensors.piece("nextn.eh_proj", "hidden", projection.columns(hidden, hidden))),
+        layer=_layer(tensors, rope),
+        norm=tensors.weight(norm, hidden) if tensors.has(norm) else head_norm,
+    )

@@ -4,8 +4,10 @@ A config.json may leave out whatever equals the default of its class in transfor
 those defaults. Keys that the class does not read have no effect there, and none here.
 """
 
+from dataclasses import replace
+
 from placement.spec import Rope
-from runtime.families.design import MAX_HEAD_SIZE, MAX_LAYERS, Design
+from runtime.families.design import MAX_HEAD_SIZE, MAX_HEADS, MAX_LAYERS, Design, Windows
 from runtime.families.rope import rope_of_config
 from runtime.families.settings import Settings
 
@@ -16,7 +18,7 @@ def config_design(config: Settings, *, theta: float = 10_000, rope: Rope | None 
     config.expect("hidden_act", "silu", "swish")
     config.expect("is_causal", True)
     config.expect("per_layer_config", {})
-    heads, head_size = config.count("num_attention_heads"), config_head_size(config)
+    heads, head_size = config.count("num_attention_heads", most=MAX_HEADS), config_head_size(config)
     return Design(
         layers=config.count("num_hidden_layers", most=MAX_LAYERS),
         hidden_size=config.count("hidden_size"),
@@ -38,8 +40,26 @@ def config_head_size(config: Settings) -> int:
     return config.count("head_dim", even_share, most=MAX_HEAD_SIZE)
 
 
-def config_sliding_layers(config: Settings, default: tuple[bool, ...]) -> tuple[bool, ...]:
+def config_layer_kinds(config: Settings, special: str, default: tuple[bool, ...]) -> tuple[bool, ...]:
+    """For each layer, whether it is of the `special` kind and not of full attention."""
     kinds = config.items("layer_types", str, len(default))
-    for kind in set(kinds) - {"sliding_attention", "full_attention"}:
+    for kind in set(kinds) - {special, "full_attention"}:
         raise config.unsupported("layer_types", kind)
-    return tuple(kind == "sliding_attention" for kind in kinds) or default
+    return tuple(kind == special for kind in kinds) or default
+
+
+def text_settings(config: Settings, tied: bool = False) -> Settings:
+    """Those of a multimodal model's text part. `tied` is the default of the class around it."""
+    if not config.has("text_config"):
+        return config
+    text = config.section("text_config")
+    return (
+        text.with_values({"tie_word_embeddings": True}) if config.flag("tie_word_embeddings", tied) else text
+    )
+
+
+def with_one_window(design: Design, size: int) -> Design:
+    """The same window in every layer. Zero, or a window that no context fills, means none."""
+    if not 0 < size < design.trained_context:
+        return design
+    return replace(design, windows=Windows(size, (True,) * design.layers))

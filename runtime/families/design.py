@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 from placement.spec import Activation, Rope
 from runtime.families.settings import Settings
-from runtime.families.tensor_names import SAFETENSORS_NAMES, StoredNames
+from runtime.families.tensor_names import GGUF_NAMES, SAFETENSORS_NAMES, StoredNames
 
 MAX_LAYERS = 1024
+MAX_HEADS = 1024
 MAX_HEAD_SIZE = 4096
 MAX_EXPERTS = 4096
 
@@ -21,13 +22,44 @@ class Experts:
     size: int  # rows of one expert's gate
     normalized: bool = True
     dense_layers: frozenset[int] = frozenset()
+    sigmoid: bool = False  # and a bias that only affects the choice
+    groups: int = 1
+    groups_used: int = 1
+    scale: float = 1.0
+    shared_size: int = 0
+    shared_weighted: bool = False
+    beside_dense: bool = False  # Gemma 4: the dense feed-forward is the shared expert, and all have own norms
 
 
 @dataclass(frozen=True)
 class Windows:
     size: int
     sliding: tuple[bool, ...]  # for each layer
-    rope: Rope  # of the sliding layers
+    # Those of the sliding layers, where they differ from the others'.
+    rope: Rope | None = None
+    head_size: int | None = None
+    kv_heads: int | None = None
+
+
+@dataclass(frozen=True)
+class DeltaLayers:
+    recurrent: tuple[bool, ...]  # for each layer
+    heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+    tiled: bool
+
+
+@dataclass(frozen=True)
+class LatentSizes:
+    """The design's head size counts only the rotated values."""
+
+    latent: int
+    query: int  # of the compressed query; 0 if there is none
+    unrotated: int  # values of a query or key head
+    value: int  # values of a head's result
 
 
 @dataclass(frozen=True)
@@ -45,18 +77,29 @@ class Design:
     tied: bool  # the head is the embedding, unless the files hold one of its own
     biased: frozenset[str] = frozenset()  # roles, such as attn_q
     rope_divisors: bool = False
+    long_divisors_beyond: int | None = None  # LongRoPE in GGUF: a longer context has other divisors
     attention_scale: float | None = None  # by default 1 / sqrt(head_size)
+    fused_attention: bool = False  # Q, K and V are one tensor
+    gated_attention: bool = False  # each head's query is followed by its gate
     head_norms: bool = False
+    value_norm: bool = False  # which has no weights
+    keys_as_values: bool = False  # in layers without a window
+    shared_kv_layers: int = 0  # the last ones, each of which reads the last cache of its kind
     windows: Windows | None = None
     sinks: bool = False
+    delta: DeltaLayers | None = None
+    latent: LatentSizes | None = None
     post_norms: bool = False
     feed_forward_norm: str = "ffn_norm"
+    feed_forward_sizes: tuple[int, ...] = ()  # where layers differ
     activation: Activation = "silu"
     experts: Experts | None = None
-    norm_offset: float = 0.0
+    layer_embedding_size: int = 0
+    stream_scales: bool = False
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float | None = None
 
 
 @dataclass(frozen=True)
@@ -65,13 +108,9 @@ class Family:
     classes: Mapping[str, str]  # from model_type in config.json to the class that generates text
     from_gguf: Callable[[Settings, Shapes], Design]  # given the settings under the architecture's name
     from_config: Callable[[Settings], Design]
-    # None where the safetensors hold weights in an order that extents cannot describe.
-    safetensors_names: StoredNames | None = field(default_factory=lambda: SAFETENSORS_NAMES)
-    unused_modules: tuple[str, ...] = ()  # with no effect on text
-
-    def is_unused(self, stored_name: str) -> bool:
-        # Old checkpoints saved the rotation's frequencies, which follow from the config.
-        return not {"rotary_emb", *self.unused_modules}.isdisjoint(stored_name.split("."))
+    safetensors_names: StoredNames = field(default_factory=lambda: SAFETENSORS_NAMES)
+    gguf_names: StoredNames = field(default_factory=lambda: GGUF_NAMES)
+    encoders: frozenset[str] = frozenset()  # modules for images and sound, with no effect on text
 
 
 def periodic_windows(layers: int, period: int) -> tuple[bool, ...]:

@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 from placement.spec import Rope
-from runtime.families.config_design import config_design, config_head_size, config_sliding_layers
+from runtime.families.config_design import config_design, config_head_size, config_layer_kinds, text_settings
 from runtime.families.design import Design, Family, Shapes, Windows, periodic_windows
 from runtime.families.gguf_design import gguf_design, gguf_sliding_layers
 from runtime.families.rope import plain_frequencies, rope_of_parameters
 from runtime.families.settings import Settings
-from runtime.families.tensor_names import SAFETENSORS_NAMES, Stored, in_layer
+from runtime.families.tensor_names import SAFETENSORS_NAMES, layer_modules, with_norms_around_one
 
-_PERIOD, _FULL_THETA, _SLIDING_THETA = 6, 1_000_000, 10_000
-_DEFAULTS = {
+PERIOD, FULL_THETA, SLIDING_THETA = 6, 1_000_000, 10_000
+DEFAULTS = {
     "vocab_size": 262208,
     "hidden_size": 2304,
     "intermediate_size": 9216,
@@ -22,23 +22,17 @@ _DEFAULTS = {
     "max_position_embeddings": 131072,
     "tie_word_embeddings": True,
 }
-_TEXT_NAMES = {
+NAMES = {
     **SAFETENSORS_NAMES,
-    "post_attention_norm": (in_layer("post_attention_layernorm.weight"),),
-    "ffn_norm": (in_layer("pre_feedforward_layernorm.weight"),),
-    "post_ffw_norm": (in_layer("post_feedforward_layernorm.weight"),),
-}
-_NAMES = {  # a text model, then the two layouts of a multimodal one
-    role: (
-        form,
-        Stored(f"language_model.{form.name}"),
-        Stored(form.name.replace("model.", "model.language_model.")),
-    )
-    for role, (form, *_) in _TEXT_NAMES.items()
+    **layer_modules(ffn_norm="pre_feedforward_layernorm", post_ffw_norm="post_feedforward_layernorm"),
 }
 
 
-def _with_mechanisms(design: Design, windows: Windows | None, score_divisor: float) -> Design:
+def logit_cap(settings: Settings) -> float | None:
+    return settings.number("final_logit_softcapping") if settings.raw("final_logit_softcapping") else None
+
+
+def with_mechanisms(design: Design, windows: Windows | None, score_divisor: float) -> Design:
     return replace(
         design,
         windows=windows,
@@ -51,42 +45,39 @@ def _with_mechanisms(design: Design, windows: Windows | None, score_divisor: flo
 
 
 def _from_gguf(settings: Settings, shapes: Shapes) -> Design:
-    settings.expect("final_logit_softcapping", 0)
     design, windows = gguf_design(settings, shapes), None
-    sliding = gguf_sliding_layers(settings, design.layers, _PERIOD)
-    theta = settings.number("rope.freq_base_swa", _SLIDING_THETA)
+    sliding = gguf_sliding_layers(settings, design.layers, PERIOD)
+    theta = settings.number("rope.freq_base_swa", SLIDING_THETA)
     if size := settings.count("attention.sliding_window", 0, least=0):
         rope = Rope(plain_frequencies(settings, design.head_size, theta), interleaved=False)
         windows = Windows(size, sliding, rope)
     # GGUF does not record query_pre_attn_scalar. Only in the 27B, of 62 layers, is it not the head size.
     divisor = design.hidden_size // design.heads if design.layers == 62 else design.head_size
-    return _with_mechanisms(design, windows, divisor)
+    return replace(with_mechanisms(design, windows, divisor), logit_cap=logit_cap(settings))
 
 
 def _from_config(config: Settings) -> Design:
-    if config.text("model_type") == "gemma3":
-        tied = config.flag("tie_word_embeddings", True)
-        config = config.section("text_config").with_defaults({"tie_word_embeddings": tied})
-    config = config.with_defaults(_DEFAULTS)
+    config = text_settings(config, tied=True).with_defaults(DEFAULTS)
     config.expect("hidden_activation", "gelu_pytorch_tanh")
     config.expect("use_bidirectional_attention", False)
-    config.expect("final_logit_softcapping")
     config.expect("attn_logit_softcapping")
     head_size, by_kind = config_head_size(config), config.section("rope_parameters")
     full = by_kind.section("full_attention")
     if config.has("rope_scaling"):
         full = config.section("rope_scaling").with_defaults(by_kind.raw("full_attention") or {})
-    full_rope = rope_of_parameters(full, config, head_size, config.number("rope_theta", _FULL_THETA))
-    sliding_theta = config.number("rope_local_base_freq", _SLIDING_THETA)
+    full_rope = rope_of_parameters(full, config, head_size, config.number("rope_theta", FULL_THETA))
+    sliding_theta = config.number("rope_local_base_freq", SLIDING_THETA)
     sliding_rope = rope_of_parameters(by_kind.section("sliding_attention"), config, head_size, sliding_theta)
     by_kind.check_all_read()
     design = config_design(config, rope=full_rope)
-    periodic = periodic_windows(design.layers, config.count("sliding_window_pattern", _PERIOD))
+    periodic = periodic_windows(design.layers, config.count("sliding_window_pattern", PERIOD))
     windows = Windows(
-        config.count("sliding_window", 4096), config_sliding_layers(config, periodic), sliding_rope
+        config.count("sliding_window", 4096),
+        config_layer_kinds(config, "sliding_attention", periodic),
+        sliding_rope,
     )
-    design = _with_mechanisms(design, windows, config.number("query_pre_attn_scalar", 256))
-    return replace(design, norm_offset=1.0)  # which a GGUF file has added already
+    design = with_mechanisms(design, windows, config.number("query_pre_attn_scalar", 256))
+    return replace(design, logit_cap=logit_cap(config))
 
 
 GEMMA3 = Family(
@@ -94,6 +85,6 @@ GEMMA3 = Family(
     {"gemma3_text": "Gemma3ForCausalLM", "gemma3": "Gemma3ForConditionalGeneration"},
     _from_gguf,
     _from_config,
-    _NAMES,
-    unused_modules=("vision_tower", "multi_modal_projector"),
+    with_norms_around_one(NAMES),
+    encoders=frozenset({"vision_tower", "multi_modal_projector"}),
 )

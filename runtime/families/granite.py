@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from runtime.families import llama
 from runtime.families.design import MAX_EXPERTS, Design, Experts, Family, Shapes
-from runtime.families.gguf_design import gguf_experts
 from runtime.families.settings import Settings
 from runtime.families.tensor_names import SAFETENSORS_NAMES, in_layer
 
@@ -50,10 +49,6 @@ def _from_config(config: Settings) -> Design:
     )
 
 
-def _moe_from_gguf(settings: Settings, shapes: Shapes) -> Design:
-    return replace(_from_gguf(settings, shapes), experts=gguf_experts(settings))
-
-
 def _moe_from_config(config: Settings) -> Design:
     design = _from_config(config)
     count, used = (
@@ -65,5 +60,5 @@ def _moe_from_config(config: Settings) -> Design:
 
 GRANITE = Family("granite", {"granite": "GraniteForCausalLM"}, _from_gguf, _from_config)
 GRANITE_MOE = Family(
-    "granitemoe", {"granitemoe": "GraniteMoeForCausalLM"}, _moe_from_gguf, _moe_from_config, _MOE_NAMES
+    "granitemoe", {"granitemoe": "GraniteMoeForCausalLM"}, _from_gguf, _moe_from_config, _MOE_NAMES
 )

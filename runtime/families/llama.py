@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from runtime.families.config_design import config_design
 from runtime.families.design import Design, Family, Shapes
-from runtime.families.gguf_design import gguf_design
+from runtime.families.gguf_design import gguf_design, gguf_experts
 from runtime.families.settings import Settings
 
 _DEFAULTS = {
@@ -19,7 +19,8 @@ _DEFAULTS = {
 
 def from_gguf(settings: Settings, shapes: Shapes) -> Design:
     # The converter reorders the rows of Q and K so that the two values of a pair are neighbours.
-    return gguf_design(settings, shapes, interleaved=True)
+    design = gguf_design(settings, shapes, interleaved=True)
+    return replace(design, experts=gguf_experts(settings)) if settings.raw("expert_count") else design
 
 
 def from_config(config: Settings) -> Design:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from runtime.families.config_design import config_design, config_sliding_layers
+from runtime.families.config_design import config_design, config_layer_kinds
 from runtime.families.design import Design, Family, Windows
 from runtime.families.gguf_design import gguf_design
 from runtime.families.settings import Settings
@@ -23,8 +23,10 @@ def with_windows(design: Design, config: Settings, first_sliding: int) -> Design
     """Published configs name a window, but leave it switched off."""
     if not (config.flag("use_sliding_window", False) and config.has("sliding_window")):
         return design
-    sliding = config_sliding_layers(config, tuple(layer >= first_sliding for layer in range(design.layers)))
-    return replace(design, windows=Windows(config.count("sliding_window"), sliding, design.rope))
+    sliding = config_layer_kinds(
+        config, "sliding_attention", tuple(layer >= first_sliding for layer in range(design.layers))
+    )
+    return replace(design, windows=Windows(config.count("sliding_window"), sliding))
 
 
 def dense_design(config: Settings) -> Design:

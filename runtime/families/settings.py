@@ -41,6 +41,9 @@ class Settings:
         """As in transformers, a default fills in for a missing key and not for a null."""
         return Settings(self.label, {**defaults, **self._values}, self._prefix)
 
+    def with_values(self, values: Mapping[str, Any]) -> "Settings":
+        return Settings(self.label, {**self._values, **values}, self._prefix)
+
     def has(self, key: str) -> bool:
         return self.raw(key) is not None
 

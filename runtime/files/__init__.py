@@ -1,5 +1,7 @@
 """From a GGUF file or a Hugging Face folder to a Checkpoint. Only headers are read."""
 
+import logging
+from dataclasses import replace
 from pathlib import Path
 
 from probes.errors import ModelError
@@ -9,13 +11,19 @@ from runtime.files.gguf_header import shard_names
 from runtime.files.model_file import LocalFile
 from runtime.files.quantization import quantized_on_load
 
+log = logging.getLogger("offload")
+
 
 def open_checkpoint(path: Path, quant: str | None = None) -> Checkpoint:
     """With `quant`, the spec has the types to load into, and the extents keep those of the file."""
     checkpoint = read_checkpoint(entry_file(path))
-    if quant is None:
-        return checkpoint
-    return Checkpoint(quantized_on_load(checkpoint.spec, quant), checkpoint.extents)
+    if checkpoint.multimodal:
+        log.info(
+            f"{checkpoint.spec.name} is multimodal and runs as a text model: it takes no images or sound."
+        )
+    return (
+        checkpoint if quant is None else replace(checkpoint, spec=quantized_on_load(checkpoint.spec, quant))
+    )
 
 
 def entry_file(path: Path) -> LocalFile:

@@ -1,15 +1,16 @@
 """Joins a format's header to the family that understands it."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from placement.spec import ModelSpec
 from probes.errors import ModelError
 from runtime.checkpoint import Checkpoint
 from runtime.families import family_of_config, family_of_gguf
-from runtime.families.builder import build_spec, spec_without_weights
+from runtime.families.builder import build_spec
 from runtime.families.design import Design, Family
 from runtime.families.settings import Settings, printable, quoted
-from runtime.families.tensor_names import GGUF_NAMES
+from runtime.files.assumed_tensors import spec_without_weights
 from runtime.files.gguf_header import SHARD_NAME, read_gguf
 from runtime.files.model_file import ModelFile, read_json
 from runtime.files.safetensors_header import has_weights, read_safetensors, weight_files
@@ -28,13 +29,13 @@ def read_spec(entry: ModelFile) -> ModelSpec:
     """The spec alone, for which a config.json without its weights is enough."""
     if entry.path.name == CONFIG_NAME:
         config, family, design = _read_config(entry)
-        if family.safetensors_names is None or not has_weights(entry):
+        if not has_weights(entry):
             dtype = config.text("dtype", config.text("torch_dtype", "bfloat16"))
             if dtype not in _FLOAT_TYPES:
                 raise config.unsupported("dtype", dtype)
             expert_type = "MXFP4" if _quantization_method(config) else None
             return spec_without_weights(
-                _folder_name(entry.path.parent), family.architecture, design, _FLOAT_TYPES[dtype], expert_type
+                _folder_name(entry.path.parent), family, design, _FLOAT_TYPES[dtype], expert_type
             )
     return read_checkpoint(entry).spec
 
@@ -55,17 +56,26 @@ def _read_gguf(file: ModelFile) -> Checkpoint:
         name = metadata.text("general.name", file.path.name)
     else:
         name = shard["stem"] if (shard := SHARD_NAME.fullmatch(file.path.name)) else file.path.stem
-    return _assemble(name, family, design, StoredTensors(label, tensors, GGUF_NAMES))
+    return _assemble(name, family, design, StoredTensors(label, tensors, family.gguf_names))
 
 
 def _read_folder(file: ModelFile) -> Checkpoint:
     (_, family, design), folder = _read_config(file), file.path.parent
-    if family.safetensors_names is None:
-        raise ModelError(f"{folder}: offload reads {family.architecture} weights only from a GGUF file")
-    tensors = by_name(read_safetensors(weight_files(file)))
-    wanted = {name: tensor for name, tensor in tensors.items() if not family.is_unused(name)}
-    stored = StoredTensors(str(folder), wanted, family.safetensors_names)
-    return _assemble(_folder_name(folder), family, design, stored)
+    tensors, multimodal = [], False
+    for tensor in read_safetensors(weight_files(file)):
+        modules = tensor.name.split(".")
+        if not family.encoders.isdisjoint(modules):
+            multimodal = True
+        elif "rotary_emb" not in modules:  # old checkpoints saved frequencies, which follow from the config
+            tensors.append(replace(tensor, name=_text_model_name(tensor.name, design)))
+    stored = StoredTensors(str(folder), by_name(tensors), family.safetensors_names)
+    return replace(_assemble(_folder_name(folder), family, design, stored), multimodal=multimodal)
+
+
+def _text_model_name(name: str, design: Design) -> str:
+    """Without the wrapper of a multimodal model, and with a predictor's layer after the others."""
+    name = name.replace("language_model.", "").replace("model.mtp.", "mtp.")
+    return name.replace("mtp.layers.0.", f"model.layers.{design.layers}.")
 
 
 def _read_config(file: ModelFile) -> tuple[Settings, Family, Design]:
@@ -75,7 +85,7 @@ def _read_config(file: ModelFile) -> tuple[Settings, Family, Design]:
     if method and (method, family.architecture) != ("mxfp4", "gpt-oss"):
         raise ModelError(
             f"{file.path.parent} is already quantized ({quoted(method)}) in a form that offload does not "
-            "read; use a GGUF version or the 16-bit checkpoint"
+            "read; it reads F32, F16 and BF16 safetensors, gpt-oss in MXFP4, and GGUF files"
         )
     return config, family, family.from_config(config)
 

@@ -1,15 +1,18 @@
 """The spec of a model in other weight types: those it is loaded into, or those of a file not at hand."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
 
-from placement.spec import Linear, ModelSpec, Tensor, tensors_of
+from placement.spec import ModelSpec, Rope, Tensor, tensors_of
 from placement.weight_types import WEIGHT_TYPES
 from probes.errors import UsageError
 from runtime.families.settings import quoted
+from runtime.families.tensor_names import parse_name
 
 # What gguf.quantize encodes.
 LOADABLE_TYPES = ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "MXFP4", "TQ2_0", "TQ1_0", "F16", "BF16", "F32")
+_ROUTERS = ("ffn_gate_inp", "ffn_gate_inp_shexp")
 
 
 def quantized_on_load(spec: ModelSpec, quant: str) -> ModelSpec:
@@ -26,7 +29,7 @@ def quantized_on_load(spec: ModelSpec, quant: str) -> ModelSpec:
             "drop --quant or use the 16-bit model"
         )
 
-    def checked(tensor: Tensor, _role: str, _layer: int) -> str:
+    def checked(tensor: Tensor) -> str:
         if tensor.columns % (block := WEIGHT_TYPES[kind].block):
             raise UsageError(
                 f"cannot quantize {spec.name} to {kind}: {tensor.name} has rows of {tensor.columns} weights, "
@@ -47,34 +50,17 @@ def quantized_type(spec: ModelSpec) -> str | None:
     return largest.type if largest else None
 
 
-def with_matrix_types(spec: ModelSpec, label: str, choose: Callable[[Tensor, str, int], str]) -> ModelSpec:
-    """`choose(matrix, role, layer)` gives each type. A tied embedding follows the head; routers stay."""
+def with_matrix_types(spec: ModelSpec, label: str, choose: Callable[[Tensor], str]) -> ModelSpec:
+    """`choose` gives the type of every matrix but the routers."""
 
-    def retyped(linear: Linear, role: str, layer: int = 0) -> Linear:
-        return replace(linear, weight=replace(linear.weight, type=choose(linear.weight, role, layer)))
+    def retyped(node: Any) -> Any:
+        if isinstance(node, Tensor):
+            stays = node.is_vector or parse_name(node.name).role in _ROUTERS
+            return node if stays else replace(node, type=choose(node))
+        if isinstance(node, tuple):
+            return tuple(map(retyped, node))
+        if is_dataclass(node) and not isinstance(node, Rope | type):
+            return replace(node, **{it.name: retyped(getattr(node, it.name)) for it in fields(node)})
+        return node
 
-    layers = []
-    for index, layer in enumerate(spec.layers):
-        attention, feed_forward = layer.attention, layer.feed_forward
-        attention = replace(
-            attention,
-            query=retyped(attention.query, "query", index),
-            key=retyped(attention.key, "key", index),
-            value=retyped(attention.value, "value", index),
-            output=retyped(attention.output, "output", index),
-        )
-        feed_forward = replace(
-            feed_forward,
-            gate=retyped(feed_forward.gate, "gate", index),
-            up=retyped(feed_forward.up, "up", index),
-            down=retyped(feed_forward.down, "down", index),
-        )
-        layers.append(replace(layer, attention=attention, feed_forward=feed_forward))
-    output = retyped(spec.head.output, "head")
-    return replace(
-        spec,
-        name=f"{spec.name} ({label})",
-        embedding=(output if spec.tied else retyped(Linear(spec.embedding), "embedding")).weight,
-        layers=tuple(layers),
-        head=replace(spec.head, output=output),
-    )
+    return replace(retyped(spec), name=f"{spec.name} ({label})")

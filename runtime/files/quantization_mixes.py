@@ -4,10 +4,11 @@ The rules are those of its src/llama-quant.cpp. Mixes below 4 bits with an I are
 importance matrix, as published ones are, and the others without.
 """
 
-from placement.spec import ModelSpec, Tensor
+from placement.spec import ModelSpec, Tensor, tensors_of
 from placement.weight_types import WEIGHT_TYPES
 from probes.errors import UsageError
 from runtime.families.settings import quoted
+from runtime.families.tensor_names import parse_name
 from runtime.files.quantization import with_matrix_types
 
 _FLOATS = ("F32", "F16", "BF16")
@@ -27,6 +28,7 @@ MAIN_TYPES = {name: name for name in _PLAIN} | {
     "IQ2_S": "IQ2_XS",
 }
 _ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4_MOE": "MXFP4"}
+_VALUE_ROLES = ("attn_v", "attn_qkv", "attn_qkv_gate", "attn_kv_b")
 _SHORT_ROW_TYPES = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 _QUERY_TYPES = {"IQ3_XS": "IQ3_XXS", "IQ3_XXS": "IQ2_S"}
 _OUTPUT_TYPES = {"Q2_K": "Q3_K", "IQ3_XXS": "IQ3_S", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K", "IQ3_M": "Q4_K"}
@@ -45,8 +47,11 @@ def as_mix(spec: ModelSpec, quant: str) -> ModelSpec:
     if mix == "MXFP4" and not any(layer.feed_forward.router for layer in spec.layers):
         raise UsageError(f"MXFP4 files exist only for models with experts, and {spec.name} has none")
 
-    def choose(tensor: Tensor, role: str, layer: int) -> str:
-        kind = _preferred_type(spec, mix, tensor, role, layer) or MAIN_TYPES[mix]
+    names = (parse_name(tensor.name) for block in spec.parts.values() for tensor in tensors_of(block))
+    value_layers = list(dict.fromkeys(name.layer for name in names if name.role in _VALUE_ROLES))
+
+    def choose(tensor: Tensor) -> str:
+        kind = _preferred_type(spec, mix, tensor, value_layers) or MAIN_TYPES[mix]
         if tensor.columns % WEIGHT_TYPES[kind].block:
             kind = _SHORT_ROW_TYPES.get(kind, "IQ4_NL" if kind.startswith("IQ") else "Q4_0")
         return "F16" if tensor.columns % WEIGHT_TYPES[kind].block else kind
@@ -54,38 +59,48 @@ def as_mix(spec: ModelSpec, quant: str) -> ModelSpec:
     return with_matrix_types(spec, mix, choose)
 
 
-def _preferred_type(spec: ModelSpec, mix: str, tensor: Tensor, role: str, layer: int) -> str | None:
+def _preferred_type(spec: ModelSpec, mix: str, tensor: Tensor, value_layers: list[int | None]) -> str | None:
     """None stands for the mix's main type."""
-    layers, experts = len(spec.layers), spec.layers[layer].feed_forward.up.weight.experts
+    name, layers, experts = (
+        parse_name(tensor.name),
+        len(spec.layers),
+        spec.layers[-1].feed_forward.up.weight.experts,
+    )
+    role, layer = name.role, name.layer or 0
     if mix in _FLOATS:
         return None
+    if role == "per_layer_model_proj":
+        return "BF16"  # as converted
     if mix == "MXFP4":
-        return None if len(tensor.shape) == 3 else "Q8_0"
-    match role:
-        case "head" if mix == "Q8_0" or tensor.columns % WEIGHT_TYPES[MAIN_TYPES[mix]].block:
+        return None if role.endswith("_exps") else "Q8_0"
+    match "output" if spec.tied and role.endswith("token_embd") else role:
+        case "output" if mix == "Q8_0" or tensor.columns % WEIGHT_TYPES[MAIN_TYPES[mix]].block:
             return "Q8_0"
-        case "head":
+        case "output":
             return "Q5_K" if mix in (*_TINY, "IQ3_XXS") else "Q6_K"
-        case "embedding":
+        case "token_embd" | "per_layer_token_embd":
             return _EMBEDDING_TYPES.get(mix)
-        case "key" | "value" if experts == 8:
+        case _ if experts == 8 and role in ("attn_k", *_VALUE_ROLES):
             return "Q4_K" if mix in _TINY else "Q8_0"
-        case "query" | "key":
+        case "attn_q" | "attn_k":
             return _QUERY_TYPES.get(mix)
-        case "value":
-            return _value_type(spec, mix, layer, experts)
-        case "output" if experts == 8:
+        case _ if role in _VALUE_ROLES:
+            place = value_layers.index(layer) if layer in value_layers else len(value_layers)
+            return _value_type(spec, mix, place, len(value_layers), experts)
+        case "attn_output" if experts == 8:
             raised = mix.startswith(("IQ", "Q4_K")) or mix in ("Q2_K", "Q3_K_S", "Q3_K_M")
             return "Q5_K" if raised else None
-        case "output":
+        case "attn_output":
             return _OUTPUT_TYPES.get(mix)
-        case "down":
+        case _ if role.startswith("ffn_down"):
             return _down_type(mix, layer, layers, experts)
-    return "IQ3_XXS" if mix == "IQ3_XS" and layers // 8 <= layer < 7 * layers // 8 else None
+    middle = layers // 8 <= layer < 7 * layers // 8
+    return "IQ3_XXS" if mix == "IQ3_XS" and middle and role.startswith("ffn_") else None
 
 
-def _value_type(spec: ModelSpec, mix: str, layer: int, experts: int) -> str:
-    attention, layers, kind = spec.layers[layer].attention, len(spec.layers), MAIN_TYPES[mix]
+def _value_type(spec: ModelSpec, mix: str, layer: int, count: int, experts: int) -> str:
+    """`layer` and `count` go by the layers that have a matrix for values."""
+    attention, layers, kind = spec.attentions[0], len(spec.layers), MAIN_TYPES[mix]
     grouped = attention.heads // attention.kv_heads >= 4
     match mix:
         case _ if mix in _TINY:
@@ -102,7 +117,7 @@ def _value_type(spec: ModelSpec, mix: str, layer: int, experts: int) -> str:
             kind = "Q5_K"
         case "IQ4_NL" | "IQ4_XS" if grouped:
             kind = "Q5_K"
-        case "Q4_K_M" | "Q5_K_M" if _gets_more_bits(layer, layers):
+        case "Q4_K_M" | "Q5_K_M" if _gets_more_bits(layer, count):
             kind = "Q6_K"
         case "Q4_K_S" if layer < 4:
             kind = "Q5_K"

@@ -8,7 +8,7 @@ from placement.weight_types import WEIGHT_TYPES
 from probes.errors import ModelError
 from runtime.families.settings import quoted
 from runtime.files.model_file import MAX_JSON_BYTES, ModelFile, parse_json, read_json, refuse_stand_in
-from runtime.files.stored_tensors import StoredTensor, check_spans
+from runtime.files.stored_tensors import BYTES, StoredTensor, check_spans
 
 SINGLE_NAME, INDEX_NAME = "model.safetensors", "model.safetensors.index.json"
 _PARALLEL_READS = 8  # hides the round trips to the hub
@@ -69,7 +69,7 @@ def _read_header(file: ModelFile) -> list[StoredTensor]:
                 _are_sizes([*shape, first, end - first])
             ):
                 tensor = StoredTensor(name, file.path, data_start + first, kind, tuple(shape) or (1,))
-                if kind not in WEIGHT_TYPES or tensor.file_bytes == end - first:
+                if kind not in (*WEIGHT_TYPES, BYTES) or tensor.file_bytes == end - first:
                     tensors.append(tensor)
                     spans.append((data_start + first, data_start + end))
                     continue

@@ -11,6 +11,10 @@ from probes.errors import ModelError
 from runtime.checkpoint import Extent
 from runtime.families.settings import quoted
 from runtime.families.tensor_names import Stored, StoredNames, stored_forms
+from runtime.families.views import View
+
+BYTES = "U8"  # the safetensors type of MXFP4 codes and scales
+_MXFP4 = WEIGHT_TYPES["MXFP4"]
 
 
 @dataclass(frozen=True)
@@ -22,12 +26,10 @@ class StoredTensor:
     shape: tuple[int, ...]  # outermost first
 
     @property
-    def row_bytes(self) -> int:
-        return WEIGHT_TYPES[self.type].file_row_bytes(self.shape[-1])
-
-    @property
     def file_bytes(self) -> int:
-        return prod(self.shape[:-1]) * self.row_bytes
+        if self.type == BYTES:
+            return prod(self.shape)
+        return prod(self.shape[:-1]) * WEIGHT_TYPES[self.type].file_row_bytes(self.shape[-1])
 
 
 def by_name(tensors: Iterable[StoredTensor]) -> dict[str, StoredTensor]:
@@ -55,31 +57,31 @@ class StoredTensors:
         self._unused = dict(tensors)
         self.extents: dict[str, tuple[Extent, ...]] = {}
 
-    def has(self, name: str) -> bool:
+    def has(self, name: str, usually: bool = False) -> bool:
         return self._find(name) is not None
 
-    def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def view(self, name: str, shape: tuple[int, ...]) -> View:
         form = self._find(name) or stored_forms(name, self._names)[0]
         if form.per_expert:
             pieces = [self._use(form.name.format(expert=index), shape[1:]) for index in range(shape[0])]
-            extents = [Extent(piece.path, piece.offset, shape[1], piece.type) for piece in pieces]
             if len({piece.type for piece in pieces}) > 1:
                 raise ModelError(f"{self._label}: the experts of {name} are stored in different types")
-        elif form.half is not None:
-            experts, rows, columns = shape
-            fused = self._use(form.name, (experts, 2 * rows, columns))
-            starts = range(form.half * rows, 2 * rows * experts, 2 * rows)
-            extents = [
-                Extent(fused.path, fused.offset + start * fused.row_bytes, rows, fused.type)
-                for start in starts
-            ]
-        else:
-            whole = self._use(form.name, shape)
-            if name.endswith(".bias"):
-                shape = (prod(shape),)
-            extents = [Extent(whole.path, whole.offset, prod(shape[:-1]), whole.type)]
-        self.extents[name] = tuple(extents)
-        return Tensor(name, extents[0].type, shape)
+            return View(shape, tuple(Extent(it.path, it.offset, prod(shape[1:-1]), it.type) for it in pieces))
+        if form.half is None:
+            return self._whole(form, shape)
+        *stack, rows, columns = (*shape, 1) if name.endswith(".bias") else shape
+        both = self._whole(form, (*stack, 2 * rows, columns))
+        return both.alternate_rows(form.half) if form.alternating else both.rows(form.half * rows, rows)
+
+    def keep(self, name: str, view: View) -> Tensor:
+        self.extents[name], first = view.extents, view.extents[0]
+        # Blocks run along the stored rows, so only floats can hold the exact values of a turned matrix.
+        turned = first.transposed is not None and WEIGHT_TYPES[first.type].quantized
+        return Tensor(name, "F32" if turned else first.type, view.shape)
+
+    def discard(self, name: str) -> None:
+        if form := self._find(name):
+            self._unused.pop(form.name, None)
 
     def check_all_used(self) -> None:
         if self._unused:
@@ -93,17 +95,48 @@ class StoredTensors:
         forms = stored_forms(name, self._names)
         return next((form for form in forms if form.name.format(expert=0) in self._tensors), None)
 
+    def _whole(self, form: Stored, shape: tuple[int, ...]) -> View:
+        rows, columns = prod(shape[:-1]), shape[-1]
+        if form.scales:
+            blocks = (*shape[:-1], -(-columns // _MXFP4.block))
+            codes = self._use_bytes(form.name, (*blocks, _MXFP4.block // 2))
+            scales = self._use_bytes(form.scales, blocks)
+            beside = Extent(scales.path, scales.offset, rows, _MXFP4.name, stride=blocks[-1])
+            return View(
+                shape, (Extent(codes.path, codes.offset, rows, _MXFP4.name, columns // 2, None, beside),)
+            )
+        if form.transposed:
+            shape = (*shape[:-2], columns, shape[-2])
+        whole = self._use(form.name, shape)
+        view = View(
+            shape, (Extent(whole.path, whole.offset, prod(shape[:-1]), whole.type, change=form.change),)
+        )
+        return view.transposed() if form.transposed else view
+
     def _use(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        tensor = self._of_shape(name, shape)
+        if tensor.type not in WEIGHT_TYPES or shape[-1] % WEIGHT_TYPES[tensor.type].block:
+            raise self._unreadable(tensor)
+        return tensor
+
+    def _use_bytes(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        if (tensor := self._of_shape(name, shape)).type != BYTES:
+            raise self._unreadable(tensor)
+        return tensor
+
+    def _of_shape(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        """Formats differ in whether they keep dimensions of size one."""
         if (tensor := self._tensors.get(name)) is None:
             raise ModelError(f"{self._label} lacks tensor {name}, which its settings call for")
-        if tensor.type not in WEIGHT_TYPES:
-            raise ModelError(
-                f"{self._label}: tensor {name} has weight type {quoted(tensor.type)}, which offload does not "
-                "read; use a 16-bit checkpoint or a GGUF file"
-            )
-        if tensor.shape != shape:
+        if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
             raise ModelError(
                 f"{self._label}: tensor {name} has shape {tensor.shape}, but the settings call for {shape}"
             )
         self._unused.pop(name, None)
         return tensor
+
+    def _unreadable(self, tensor: StoredTensor) -> ModelError:
+        return ModelError(
+            f"{self._label}: tensor {tensor.name} has weight type {quoted(tensor.type)}, which offload does "
+            "not read; use a 16-bit checkpoint or a GGUF file"
+        )

@@ -1,7 +1,6 @@
 """Small seeded random models: saved by transformers, and converted to GGUF as llama.cpp's converter would."""
 
 import json
-import re
 from itertools import pairwise
 from pathlib import Path
 
@@ -9,7 +8,11 @@ import gguf
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from bench.generated_settings import add_settings
+from tests.support.gguf_conversion import converted_settings, converted_tensors
 
 _COMMON = {
     "vocab_size": 330,  # more rows than the tokenizer has tokens, and no whole number of tiles
@@ -32,6 +35,40 @@ _GRANITE = {
     "tie_word_embeddings": True,
 }
 _EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
+_DELTA = {
+    "head_dim": 64,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "rms_norm_eps": 1e-6,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]},
+}
+_GEMMA4 = {
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "sliding_window": 8,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "final_logit_softcapping": 3.0,
+    "vocab_size_per_layer_input": 330,
+    "hidden_size_per_layer_input": 32,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 96,
+    "q_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 64,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+}
 # By model_type: the GGUF architecture, and the config beyond _COMMON.
 FAMILIES = {
     "llama": ("llama", {}),
@@ -51,8 +88,35 @@ FAMILIES = {
         "gpt-oss",
         _EXPERTS | {"head_dim": 64, "sliding_window": 8, "max_position_embeddings": 131072},
     ),
+    "mistral": ("llama", {"head_dim": 64, "sliding_window": None}),
+    "mixtral": ("llama", _EXPERTS),
+    "phi3": ("phi3", {"original_max_position_embeddings": 512}),
+    "qwen3_5_text": ("qwen35", _DELTA),
+    "qwen3_5_moe_text": (
+        "qwen35moe",
+        _DELTA
+        | {
+            "num_experts": 6,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 32,
+            "shared_expert_intermediate_size": 64,
+        },
+    ),
+    "gemma4_text": ("gemma4", _GEMMA4),
+    "deepseek_v2": ("deepseek2", _LATENT | {"q_lora_rank": None, "first_k_dense_replace": 1}),
+    "deepseek_v3": ("deepseek2", _LATENT | {"first_k_dense_replace": 1, "n_group": 4, "topk_group": 2}),
+    "glm4_moe_lite": ("deepseek2", _LATENT),
 }
-RUNNABLE = ("llama", "granite", "granitemoe", "qwen2", "qwen3", "qwen3_moe")
+GEMMA4_MOE = {  # overrides for gemma4_text
+    "hidden_size_per_layer_input": 0,
+    "num_kv_shared_layers": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+}
 
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 CHAT_TEMPLATE = (
@@ -71,19 +135,57 @@ def save_checkpoint(
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     generator = torch.Generator().manual_seed(seed)
     model.requires_grad_(False)
-    for name, parameter in model.named_parameters():
-        noise = torch.randn(parameter.shape, generator=generator)
-        if "norm" in name:
-            values = 1 + 0.3 * noise
-        elif name.endswith(("bias", "sinks")):
-            values = 0.3 * noise
-        else:  # a product keeps the size of its input, so that no term drowns the others
-            values = noise * parameter.shape[-1] ** -0.5
-        parameter.data = values.to(dtype)
+    for name, weights in _weights(model).items():
+        weights.data = _random(name, weights.shape, generator, FAMILIES[family][0]).to(dtype)
     transformers.logging.disable_progress_bar()
     model.save_pretrained(folder, max_shard_size="200KB" if sharded else "5GB")
     save_tokenizer(folder)
     return model.float()
+
+
+def _weights(model):
+    """Parameters and saved buffers. A tied head appears only as the embedding."""
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in model.state_dict()}
+    return dict(model.named_parameters()) | buffers
+
+
+def _random(name, shape, generator, architecture):
+    noise = torch.randn(shape, generator=generator)
+    if architecture == "gemma4" and name.endswith(("q_norm.weight", "k_norm.weight")):
+        return 0.4 + 0.1 * noise  # its scores have no other scale
+    if architecture.startswith(("gemma3", "qwen35")) and "norm" in name and "linear_attn" not in name:
+        return 0.3 * noise  # one is added
+    if "norm" in name or name.endswith(("scale", "scalar")):
+        return 1 + 0.3 * noise
+    if name.endswith("A_log"):
+        return noise - 2  # some heads remember for dozens of tokens
+    if name.endswith(("bias", "sinks")):
+        return 0.3 * noise
+    return noise * shape[-1] ** -0.5  # a product keeps the size of its input, so no term drowns the others
+
+
+def add_predictor(folder, model):
+    """Add a random block for multi-token prediction, which transformers does not build, as published."""
+    config, generator = model.config, torch.Generator().manual_seed(1)
+    architecture, hidden = FAMILIES[config.model_type][0], config.hidden_size
+    own, shapes = f"model.layers.{config.num_hidden_layers}.", {}
+    modules = ("eh_proj", "enorm", "hnorm", "shared_head.norm")
+    if architecture == "deepseek2":
+        layer = own
+        shapes = {
+            f"{own}{it}.weight": (config.vocab_size, hidden) for it in ("embed_tokens", "shared_head.head")
+        }
+    else:
+        own, layer, modules = (
+            "mtp.",
+            "mtp.layers.0.",
+            ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"),
+        )
+    shapes |= {f"{own}{it}.weight": (hidden,) if "norm" in it else (hidden, 2 * hidden) for it in modules}
+    shapes |= {layer + name: weights.shape for name, weights in model.model.layers[-1].state_dict().items()}
+    added = {name: _random(name, shape, generator, architecture) for name, shape in shapes.items()}
+    path = Path(folder) / "model.safetensors"
+    save_file({name: it.clone() for name, it in load_file(path).items()} | added, path, {"format": "pt"})
 
 
 def reference_logits(model, ids):
@@ -115,17 +217,25 @@ def write_gguf(folder, target, type="F32", *, shard_tensors=0, edit=None):
     """
     transformers.logging.disable_progress_bar()
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    architecture = FAMILIES[model.config.model_type][0]
+    config = json.loads(model.config.to_json_string(use_diff=False))
+    architecture, own = (
+        FAMILIES[config["model_type"]][0],
+        ("mtp.", f"model.layers.{config['num_hidden_layers']}."),
+    )
+    saved = (item for path in Path(folder).glob("*.safetensors") for item in load_file(path).items())
+    predictor = {name: values.float() for name, values in saved if name.startswith(own)}
+    weights = {name: values.detach().numpy() for name, values in (_weights(model) | predictor).items()}
+    settings, tensors = converted_settings(config, architecture, bool(predictor))
+    tensors = dict(converted_tensors(weights, config, architecture)) | tensors
     writer = gguf.GGUFWriter(target, architecture, split_max_tensors=shard_tensors)
-    tensors = dict(_gguf_tensors(model, architecture))
-    _add_settings(writer, model.config)
-    _add_rope(writer, tensors, model)
+    add_settings(writer, settings)
     _add_tokenizer(writer, Path(folder), model.config.vocab_size)
     if edit:
         edit(writer, tensors)
     for name, values in tensors.items():
-        is_matrix = values.ndim > 1 and name.endswith(".weight") and "ffn_gate_inp" not in name
-        kind = gguf.GGMLQuantizationType[type if is_matrix else "F32"]
+        is_matrix = values.ndim > 1 and name.endswith(".weight")
+        stays = "ffn_gate_inp" in name or "conv1d" in name
+        kind = gguf.GGMLQuantizationType[type if is_matrix and not stays else "F32"]
         writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), kind), raw_dtype=kind)
     return finish_gguf(writer)
 
@@ -136,72 +246,6 @@ def finish_gguf(writer):
     writer.write_tensors_to_file()
     writer.close()
     return writer.format_shard_names(writer.path)[0]
-
-
-def _gguf_tensors(model, architecture):
-    config = model.config
-    arch_id = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.get_tensor_name_map(arch_id, config.num_hidden_layers)
-    for name, parameter in model.named_parameters():  # which lists a tied head only as the embedding
-        values = parameter.detach().numpy()
-        if found := re.fullmatch(r"model\.layers\.(\d+)\.\w+\.experts\.(gate_up|down)_proj(_bias)?", name):
-            layer, role, kind = found[1], found[2], "bias" if found[3] else "weight"
-            if architecture == "gpt-oss":
-                values = values if found[3] else values.swapaxes(1, 2)
-                halves = values[:, 0::2], values[:, 1::2]
-            else:
-                halves = np.split(values, 2, axis=1)
-            for part, stack in zip(role.split("_"), [values] if role == "down" else halves, strict=True):
-                yield f"blk.{layer}.ffn_{part}_exps.{kind}", stack
-            continue
-        if architecture in ("llama", "granite", "granitemoe") and re.search(r"\.[qk]_proj\.", name):
-            pairs = config.hidden_size // config.num_attention_heads // 2
-            pairs = getattr(config, "head_dim", 2 * pairs) // 2
-            values = values.reshape(-1, 2, pairs, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
-        if architecture == "gemma3" and "norm" in name:
-            values = values + 1
-        name = name.replace("moe.router.weight", "moe.router.layer.weight").replace("sinks", "sinks.weight")
-        yield names.get_name(name, try_suffixes=(".weight", ".bias")), values
-
-
-def _add_settings(writer, config):
-    adders = {
-        "num_hidden_layers": [writer.add_block_count],
-        "max_position_embeddings": [writer.add_context_length],
-        "hidden_size": [writer.add_embedding_length],
-        "intermediate_size": [writer.add_feed_forward_length],
-        "num_attention_heads": [writer.add_head_count],
-        "num_key_value_heads": [writer.add_head_count_kv],
-        "head_dim": [writer.add_key_length, writer.add_value_length],
-        "rms_norm_eps": [writer.add_layer_norm_rms_eps],
-        "num_local_experts": [writer.add_expert_count],
-        "num_experts_per_tok": [writer.add_expert_used_count],
-        "moe_intermediate_size": [writer.add_expert_feed_forward_length],
-        "sliding_window": [writer.add_sliding_window],
-        "attention_multiplier": [writer.add_attention_scale],
-        "embedding_multiplier": [writer.add_embedding_scale],
-        "residual_multiplier": [writer.add_residual_scale],
-        "logits_scaling": [writer.add_logit_scale],
-    }
-    for key, functions in adders.items():
-        for add in functions if getattr(config, key, None) else ():
-            add(getattr(config, key))
-    if config.model_type == "gpt_oss":
-        writer.add_expert_feed_forward_length(config.intermediate_size)
-
-
-def _add_rope(writer, tensors, model):
-    rope = model.config.rope_parameters.get("full_attention", model.config.rope_parameters)
-    writer.add_rope_freq_base(rope["rope_theta"])
-    if rope["rope_type"] in ("linear", "yarn"):
-        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
-        writer.add_rope_scaling_factor(rope["factor"])
-    if rope["rope_type"] == "yarn":
-        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
-    if rope["rope_type"] == "llama3":
-        scaled = model.model.rotary_emb.inv_freq.numpy()
-        plain = rope["rope_theta"] ** (-np.arange(len(scaled)) / len(scaled))
-        tensors["rope_freqs.weight"] = (plain / scaled).astype(np.float32)
 
 
 def _add_tokenizer(writer, folder, rows):

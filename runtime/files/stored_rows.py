@@ -1,0 +1,60 @@
+"""Reads the rows of an extent, however its file has laid them out."""
+
+import numpy as np
+
+from placement.weight_types import WEIGHT_TYPES
+from probes.errors import ModelError
+from runtime.checkpoint import Extent
+
+_MXFP4_BLOCK = WEIGHT_TYPES["MXFP4"].block
+
+
+def read_rows(extent: Extent, columns: int, wanted_type: str) -> np.ndarray:
+    """uint8 [row][byte], in GGUF's encoding of `wanted_type`."""
+    if extent.type == wanted_type and extent.transposed is None:
+        return _stored(extent, columns)
+    import gguf
+
+    return gguf.quantize(read_floats(extent, columns), gguf.GGMLQuantizationType[wanted_type]).view(np.uint8)
+
+
+def read_floats(extent: Extent, columns: int) -> np.ndarray:
+    import gguf
+
+    kind, encoding = WEIGHT_TYPES[extent.type], gguf.GGMLQuantizationType[extent.type]
+    if (wanted := extent.transposed) is None:
+        values = gguf.dequantize(_stored(extent, columns), encoding)
+    else:
+        first, end = wanted[0] // kind.block * kind.block, (wanted[-1] // kind.block + 1) * kind.block
+        blocks = _bytes(extent, columns, kind.file_row_bytes(end - first), kind.file_row_bytes(first))
+        picked = slice(wanted[0] - first, wanted[-1] - first + 1, wanted.step)
+        values = np.ascontiguousarray(gguf.dequantize(blocks, encoding)[:, picked].T)
+    if change := extent.change:
+        return change.scale * (np.exp(values) if change.exponential else values) + change.shift
+    return values
+
+
+def _stored(extent: Extent, columns: int) -> np.ndarray:
+    if not extent.scales:
+        return _bytes(extent, extent.rows, WEIGHT_TYPES[extent.type].file_row_bytes(columns))
+    # Safetensors put neighbours in one byte. GGUF puts the scale first, and weights j and j + 16 in a byte.
+    pairs = _bytes(extent, extent.rows, columns // 2)
+    codes = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(extent.rows, -1, 2, _MXFP4_BLOCK // 2)
+    scales = _bytes(extent.scales, extent.rows, columns // _MXFP4_BLOCK)
+    blocks = np.concatenate([scales[..., None], codes[:, :, 0] | codes[:, :, 1] << 4], axis=-1)
+    return blocks.reshape(extent.rows, -1)
+
+
+def _bytes(extent: Extent, rows: int, row_bytes: int, skipped_bytes: int = 0) -> np.ndarray:
+    data, offset = np.empty((rows, row_bytes), np.uint8), extent.offset + skipped_bytes
+    span_bytes = (rows - 1) * (extent.stride or row_bytes) + row_bytes
+    with extent.path.open("rb") as file:
+        if file.seek(0, 2) < offset + span_bytes:
+            raise ModelError(f"{extent.path} was cut short while it was being read; download it again")
+        if span_bytes == data.nbytes:
+            file.seek(offset)
+            file.readinto(data.data)
+        else:  # mapped, because the rows may be a small share of what lies between them
+            span = np.memmap(file, np.uint8, "r", offset, (span_bytes,))
+            data[:] = np.ndarray(data.shape, np.uint8, span, strides=(extent.stride, 1))
+    return data
