@@ -53,15 +53,23 @@ def write_model(shape_name: str, quant: str, path: Path, layers: int | None = No
     writer.write_ti_data_to_file()
     random = np.random.default_rng(0)
     for tensor in tensors:
-        writer.write_tensor_data(_weights(tensor, random))
+        writer.write_tensor_data(_weights(tensor, random, design))
     writer.close()
     return path
 
 
 def _first_layers(design: Design, count: int) -> Design:
-    """Layers that share KV keep about their share of the model."""
-    windows, delta, shared = design.windows, design.delta, design.shared_kv_layers * count // design.layers
-    sizes = design.feed_forward_sizes
+    """Keeps a layer of each kind. As llama.cpp assumes, the last layer with its own KV is a full one."""
+    if count >= design.layers:
+        return design
+    windows, delta, sizes, shared = design.windows, design.delta, design.feed_forward_sizes, 0
+    if windows and windows.head_size:  # only Gemma 4's files list their layers' kinds
+        windows = replace(windows, sliding=(*windows.sliding[: count - 1], False))
+        period = windows.sliding.index(False) + 1
+        shared = count - max(period, (count - design.shared_kv_layers) // period * period)
+        shared = shared if design.shared_kv_layers else 0
+    if delta and all(delta.recurrent[:count]):
+        delta = replace(delta, recurrent=(*delta.recurrent[: count - 1], False))
     return replace(
         design,
         layers=count,
@@ -89,7 +97,9 @@ def _add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
     writer.add_eos_token_id(0)
 
 
-def _weights(tensor: Tensor, random: np.random.Generator) -> np.ndarray:
+def _weights(tensor: Tensor, random: np.random.Generator, design: Design) -> np.ndarray:
+    if tensor.name.endswith("q_norm.weight") and design.attention_scale == 1:
+        return np.full(tensor.shape, tensor.elements**-0.5, np.float32)  # or one score would drown the rest
     if tensor.is_vector or tensor.name.endswith(".bias"):
         level = -0.1 if tensor.name.endswith("ssm_a") else any(word in tensor.name for word in _AROUND_ONE)
         return np.full(tensor.shape, level, np.float32)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from placement.spec import ModelSpec, tensors_of
+from placement.spec import Attention, ModelSpec, tensors_of
 from placement.work import shape_of
 
 MOST_STRETCHES = 150_000
@@ -78,6 +78,10 @@ class Cuts:
 
 def arrangements(spec: ModelSpec, gpus: int) -> list[Lanes]:
     """The lanes to try for this many GPUs."""
+    return [_with_shared_caches(spec, lanes) for lanes in _arrangements(spec, gpus)]
+
+
+def _arrangements(spec: ModelSpec, gpus: int) -> list[Lanes]:
     head = (_head_bundle(spec),)
     layer_parts = range(1, len(spec.parts) - 1)
     attention, feed_forward = _singly(layer_parts[::2]), _singly(layer_parts[1::2])
@@ -112,7 +116,22 @@ def last_layers(spec: ModelSpec, count: int) -> Lanes:
     """One lane of the last `count` whole layers, and of the head if `count` is more than there are."""
     layers = len(spec.layers)
     lane = [(2 * layer + 1, 2 * layer + 2) for layer in range(max(layers - count, 0), layers)]
-    return ((*lane, _head_bundle(spec)) if count > layers else tuple(lane),)
+    return _with_shared_caches(spec, ((*lane, _head_bundle(spec)) if count > layers else tuple(lane),))
+
+
+def _with_shared_caches(spec: ModelSpec, lanes: Lanes) -> Lanes:
+    """Attention that reads another layer's KV goes where that layer's does, be that in no lane."""
+    owners = {
+        index: 2 * block.cache_layer + 1
+        for index, block in enumerate(spec.parts.values())
+        if isinstance(block, Attention) and block.cache_layer is not None
+    }
+
+    def rebound(bundle: Bundle) -> Bundle:
+        readers = (index for index, owner in owners.items() if owner in bundle)
+        return (*(index for index in bundle if index not in owners), *readers)
+
+    return tuple(tuple(filter(None, map(rebound, lane))) for lane in lanes)
 
 
 def _head_bundle(spec: ModelSpec) -> Bundle:
