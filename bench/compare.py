@@ -85,7 +85,9 @@ def per_token(spec: ModelSpec, work: Work) -> tuple[float, float]:
 def compare(path: Path, works: list[Work], rounds: int, threads: int | None, meter: ReadMeter) -> None:
     context = max(work.depth + work.tokens * (_PASSES if work.kind == "pass" else 1) for work in works) + 64
     with ExitStack() as stack:
-        model = stack.enter_context(offload.load(path, context=context, threads=threads, gpu_layers=0))
+        model = stack.enter_context(
+            offload.load(path, context=context, threads=threads, gpu_layers=0, draft="off")
+        )
         spec, threads, ids = model.plan.spec, model.plan.limits.threads, model.tokenize(PROSE)
         peers = [stack.enter_context(closing(Peer(path, context, threads, flash))) for flash in (False, True)]
         for peer in peers:

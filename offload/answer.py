@@ -33,6 +33,8 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int = 0  # of the prompt, not computed again
     new_tokens: int = 0
+    drafted_tokens: int = 0  # guesses that the model checked
+    accepted_tokens: int = 0  # those that were right
     first_token_seconds: float = 0.0
     decode_seconds: float = 0.0  # from the first token to the latest
 
@@ -95,6 +97,7 @@ def _pieces(
             if not usage.new_tokens:
                 usage.first_token_seconds, usage.cached_tokens = elapsed, request.cached_tokens or 0
             usage.new_tokens, usage.decode_seconds = usage.new_tokens + 1, elapsed - usage.first_token_seconds
+            usage.drafted_tokens, usage.accepted_tokens = request.drafted_tokens, request.accepted_tokens
             is_cut = request.finish_reason in ("length", "context") and not request.unread
             yield Piece(decoder.push(token) + (decoder.flush() if is_cut else ""), token, logprobs)
         if request.finish_reason == "context":

@@ -40,6 +40,7 @@ class Round(NamedTuple):
     predicted: Speeds
     measured: Speeds
     rates: Rates | None  # None if they were not measured
+    speculative_tps: float | None = None  # decode with guesses; the prediction is for decode without
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,10 @@ class Comparison:
         )
 
     @property
+    def speculative_tps(self) -> float | None:
+        return median(each.speculative_tps or 0.0 for each in self.rounds) or None
+
+    @property
     def typical_rates(self) -> Rates | None:
         return sorted(self.rounds, key=lambda each: each.predicted)[len(self.rounds) // 2].rates
 
@@ -73,6 +78,7 @@ class Comparison:
         return {
             "predicted": self.predicted._asdict(),
             "measured": self.measured._asdict(),
+            "speculative_decode_tps": self.speculative_tps,
             "correction": self.correction._asdict(),
             "rounds": len(self.rounds),
             "context": self.plan.context,
@@ -100,10 +106,9 @@ def compare(model: Model, workload: Workload, rounds: int, on_stage: Callable[[s
     text = _prose_tokens(model, workload.depth + rounds * (workload.prompt_tokens + 1) + 1)
     prefix = list(islice(text, workload.depth))
 
-    def run(prompt_tokens: int, new_tokens: int) -> Usage:
-        answer = model.generate(
-            [*prefix, *islice(text, prompt_tokens)], max_tokens=new_tokens, ignore_eos=True, seed=0
-        )
+    def run(prompt_tokens: int, new_tokens: int, speculate: bool = False) -> Usage:
+        prompt = [*prefix, *islice(text, prompt_tokens)]
+        answer = model.generate(prompt, max_tokens=new_tokens, ignore_eos=True, seed=0, speculate=speculate)
         for _ in answer:
             pass
         return answer.usage
@@ -122,7 +127,8 @@ def compare(model: Model, workload: Workload, rounds: int, on_stage: Callable[[s
         predicted = _speeds(model_says.decode_tps, model_says.prefill_tps, workload)
         prefill_tps = (prefill.prompt_tokens - prefill.cached_tokens) / prefill.first_token_seconds
         measured = _speeds(workload.new_tokens / decode.decode_seconds, prefill_tps, workload)
-        results.append(Round(predicted, measured, rates))
+        guessing = run(1, workload.new_tokens + 1, speculate=True) if plan.limits.draft_tokens else None
+        results.append(Round(predicted, measured, rates, guessing and guessing.decode_tps))
     return Comparison(plan, hardware, results)
 
 

@@ -61,7 +61,9 @@ def load(model: str | os.PathLike[str], *, progress: "Progress | None" = None, *
             speculator = load_speculator(executor, _predicted_times(plan), draft.checkpoint)
         on_failure.pop_all()
     spec = plan.spec
-    scheduler = Scheduler(executor, plan.limits, window=spec.window, recurrent=spec.recurrent, speculator=speculator)
+    scheduler = Scheduler(
+        executor, plan.limits, window=spec.window, recurrent=spec.recurrent, speculator=speculator
+    )
     return Model(plan, scheduler, tokenizer)
 
 
@@ -80,4 +82,6 @@ def _replanner(plan: Plan, options: Options) -> "Replan":
 def _predicted_times(plan: Plan) -> Times:
     hardware, threads = Setup.of(plan).hardware, plan.limits.threads
     known = remembered_rates(plan.spec, hardware.cpu, threads)
-    return speculation_times(plan, cache(lambda spec: cost_model(spec, hardware, threads, known)), EARLY_DEPTH)
+    return speculation_times(
+        plan, cache(lambda spec: cost_model(spec, hardware, threads, known)), EARLY_DEPTH
+    )

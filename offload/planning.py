@@ -33,11 +33,14 @@ def plan_model(model: str | os.PathLike[str], options: Options) -> Plan:
     return make_plan(spec, options, choose_draft(spec, path_on_disk(model), options))
 
 
-def make_plan(spec: ModelSpec, options: Options, draft: Draft, *, measure_rates: bool = False) -> Plan:
+def make_plan(
+    spec: ModelSpec, options: Options, draft: Draft | None = None, *, measure_rates: bool = False
+) -> Plan:
     """The fastest plan that fits, or one whose `fits` is False.
 
     Only `measure_rates` imports numba, and only for kernels that have not been timed on this machine.
     """
+    draft = draft or choose_draft(spec, None, options)
     hardware = machine.probe() if options.hardware is None else profiles.load_profile(options.hardware)
     request = Request(
         context=options.context,

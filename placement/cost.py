@@ -109,6 +109,11 @@ class CostModel:
         decode = self._seconds(limits, homes, workload.decode(), hit_rate)
         return Prediction(workload, prefill, decode, hit_rate)
 
+    def step_seconds(self, limits: Limits, placement: Mapping[Part, str], step: Steps) -> float:
+        """Without the expert cache, so that steps of different sizes compare."""
+        homes = np.array([placement[part] for part in self.spec.parts])
+        return sum(self._seconds(limits, homes, [step], 0.0).values())
+
     def crossover_tokens(self, device: str, limits: Limits, depth: int) -> int | None:
         """The smallest step for which streaming the layers to `device` beats the CPU, if a chunk does."""
 

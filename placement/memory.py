@@ -1,12 +1,28 @@
 """The allocation list: which buffers a device needs for the parts placed on it."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 from placement import cpu_scratch, gpu_scratch
 from placement.kv_types import KV_TYPES
 from placement.plan import CPU, PAGE_TOKENS, Buffer, DevicePlan, Limits, Plan
-from placement.spec import Attention, Block, DeltaRule, FeedForward, Head, ModelSpec, Part, Tensor, tensors_of
+from placement.spec import (
+    HEAD,
+    Attention,
+    Block,
+    DeltaRule,
+    FeedForward,
+    Head,
+    ModelSpec,
+    Part,
+    Predictor,
+    Tensor,
+    tensors_of,
+)
 from placement.step_layout import step_layout
+
+PREDICTOR_KV = "kv.predictor"
+DRAFT_CONTEXT, DRAFT_SEQUENCES = 2048, 4  # what a drafter holds; more requests than that gain by batching
 
 
 def weight_buffer(tensor: Tensor) -> Buffer:
@@ -53,6 +69,25 @@ def part_buffers(part: Part, block: Block, limits: Limits) -> Iterator[Buffer]:
         yield kv_buffer(part, block, limits)
     elif isinstance(block, DeltaRule):
         yield state_buffer(part, block, limits)
+
+
+def predictor_limits(limits: Limits) -> Limits:
+    """The sizes of the predictor's own KV."""
+    context, parallel = min(limits.context, DRAFT_CONTEXT), min(limits.parallel, DRAFT_SEQUENCES)
+    return replace(limits, context=context, parallel=parallel, kv_tokens=None)
+
+
+def _predictor_needs(predictor: Predictor, limits: Limits) -> tuple[list[Buffer], list[Block]]:
+    """Its weights and KV, and blocks that need the same scratch."""
+    attention, linears = predictor.layer.attention, (predictor.from_embedding, predictor.from_hidden)
+    assert isinstance(attention, Attention)
+    cache = replace(kv_buffer(HEAD, attention, predictor_limits(limits)), name=PREDICTOR_KV)
+    joining = FeedForward(predictor.norm, *linears, predictor.from_hidden)
+    return [*map(weight_buffer, tensors_of(predictor)), cache], [
+        joining,
+        attention,
+        predictor.layer.feed_forward,
+    ]
 
 
 def activation_buffers(spec: ModelSpec, block: Block, limits: Limits) -> Iterator[Buffer]:
@@ -113,6 +148,10 @@ def scratch_buffers(
 ) -> list[Buffer]:
     """Everything on a device besides its parts' own weights and KV. An idle GPU needs nothing."""
     blocks = list(blocks)
+    predictor_buffers: list[Buffer] = []
+    if limits.predictor and spec.predictor and any(isinstance(block, Head) for block in blocks):
+        predictor_buffers, predictor_blocks = _predictor_needs(spec.predictor, limits)
+        blocks += predictor_blocks
     if device == CPU:
         # What crosses between devices passes through the CPU's buffer of the same name, logits included.
         wanted = [*activation_buffers(spec, spec.head, limits), *cpu_scratch.buffers(spec, blocks, limits)]
@@ -123,6 +162,7 @@ def scratch_buffers(
         if blocks:
             wanted += gpu_scratch.buffers(spec, blocks, limits)
     wanted += [
+        *predictor_buffers,
         Buffer("step", "scratch", "int32", (step_layout(spec, limits).words,)),
         Buffer("hidden", "scratch", "float32", (limits.chunk, spec.hidden_size)),
         Buffer("outputs", "scratch", "float32", (limits.chunk, spec.hidden_size)),

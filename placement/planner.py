@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cache
+from typing import Any
 
-from placement import splits
+from placement import extras, splits
 from placement.cost import CostModel
 from placement.memory import allocate, part_buffers
 from placement.plan import CPU, PAGE_TOKENS, Limits, Plan
 from placement.rates import Rates, estimate_cpu_rates
-from placement.reasons import explain
+from placement.reasons import explain, explain_extras
 from placement.request import Request
 from placement.search import search
 from placement.spec import ModelSpec, Part
@@ -30,12 +32,12 @@ def best_plan(spec: ModelSpec, hardware: Hardware, request: Request, measured: R
     if request.gpu_layers and not hardware.gpus:
         raise UsageError(f"--gpu-layers {request.gpu_layers} needs a GPU and none was found; leave it out")
     threads = choose_threads(spec, hardware, request)
-    costs = cost_model(spec, hardware, threads, measured)
+    costs = cache(lambda model: cost_model(model, hardware, threads, measured))
     wanted, *shorter = [request.context] if request.context else default_contexts(spec)
-    plan = _plan_for(costs, hardware, request, wanted, threads)
+    plan = _plan_for(spec, costs, hardware, request, wanted, threads)
     for context in () if plan.fits else shorter:
         if might_fit(spec, hardware, request, context):
-            smaller = _plan_for(costs, hardware, request, context, threads)
+            smaller = _plan_for(spec, costs, hardware, request, context, threads)
             if smaller.fits:
                 return smaller
     return plan
@@ -97,21 +99,67 @@ def default_contexts(spec: ModelSpec) -> list[int]:
     return list(dict.fromkeys(min(context, spec.trained_context) for context in DEFAULT_CONTEXTS))
 
 
-def _plan_for(costs: CostModel, hardware: Hardware, request: Request, context: int, threads: int) -> Plan:
-    spec, budgets = costs.spec, request.budgets(hardware)
+def _plan_for(
+    spec: ModelSpec, costs_of: extras.Costs, hardware: Hardware, request: Request, context: int, threads: int
+) -> Plan:
+    costs, budgets, drafting = costs_of(spec), request.budgets(hardware), request.drafting
     limits = Limits(
         context, request.parallel, threads=threads, kv_type=request.kv_type, kv_tokens=request.kv_tokens
     )
     workload = request.workload or Workload.typical(context)
     settings = list(candidate_settings(costs, limits, workload, request.gpu_layers))
-    if choice := search(costs, budgets, settings, workload, request.gpu_layers):
-        plan = allocate(spec, choice.limits, choice.placement, budgets)
+    draft_budgets = {CPU: budgets[CPU]} if request.gpu_layers == 0 else budgets
+
+    def placed(settings: list[Limits], draft: Plan | None) -> Plan:
+        taken = extras.draft_bytes(draft)
+        left = {name: max(budget_bytes - taken.get(name, 0), 0) for name, budget_bytes in budgets.items()}
+        if choice := search(costs, left, settings, workload, request.gpu_layers):
+            plan = allocate(spec, choice.limits, choice.placement, budgets)
+        else:
+            leanest = min(settings, key=lambda setting: setting.chunk)
+            plan = allocate(spec, leanest, _overfull_split(spec, request.gpu_layers or 0, budgets), budgets)
+        return extras.with_draft(plan, draft) if draft else plan
+
+    def varied(plan: Plan, draft: Plan | None, **changes: Any) -> Plan:
+        """Keeps the chunk, the streaming and whether experts are cached, so it takes one search."""
+        return placed([replace(plan.limits, expert_cache_bytes=0, **changes)], draft)
+
+    def best(*plans: Plan) -> Plan:
+        def rank(plan: Plan) -> tuple[int, float]:
+            shortfall_bytes = sum(device.shortfall_bytes for device in plan.devices)
+            return shortfall_bytes, extras.expected_seconds(plan, costs_of, workload)
+
+        return min(plans, key=rank) if len(plans) > 1 else plans[0]
+
+    if drafting and drafting.required:
+        settings = [
+            replace(it, chunk=max(it.chunk, it.parallel + extras.LEAST_DRAFT_TOKENS)) for it in settings
+        ]
+        settings = [replace(it, draft_tokens=extras.draft_tokens(spec, it)) for it in settings]
+        drafts = extras.draft_plans(drafting, spec, settings[0], draft_budgets)
+        plan = best(*(placed(settings, draft) for draft in drafts))
     else:
-        leanest = min(settings, key=lambda setting: setting.chunk)
-        plan = allocate(spec, leanest, _overfull_split(spec, request.gpu_layers or 0, budgets), budgets)
+        plan = placed(settings, None)
+    if plan.fits:  # extras never make a plan fail, nor shorten its context
+        _, *snapshot_counts = extras.snapshot_counts(spec, request.parallel)
+        for count in snapshot_counts[:1]:
+            plan = best(plan, varied(plan, plan.draft, snapshots=count))
+        if drafting and not drafting.required and (tokens := extras.draft_tokens(spec, plan.limits)):
+            ways = [varied(plan, None, draft_tokens=tokens)]
+            if drafting.predictor and spec.predictor:
+                ways.append(varied(plan, None, draft_tokens=tokens, predictor=True))
+            for draft in extras.draft_plans(drafting, spec, plan.limits, draft_budgets):
+                ways.append(varied(plan, draft, draft_tokens=tokens))
+            plan = best(*(() if ways[0].placement == plan.placement and ways[0].fits else (plan,)), *ways)
+        for count in snapshot_counts[1:]:
+            plan = best(plan, varied(plan, plan.draft, snapshots=count))
     predicted = costs.predict(plan.limits, plan.placement, workload)
     plan = replace(plan, hardware=hardware, request=request, predicted=predicted)
-    return replace(plan, reasons=tuple(explain(plan, hardware, request, costs, workload)))
+    reasons = (
+        *explain(plan, hardware, request, costs, workload),
+        *explain_extras(plan, request, costs_of, workload),
+    )
+    return replace(plan, reasons=reasons)
 
 
 def _overfull_split(spec: ModelSpec, gpu_layers: int, budgets: Mapping[str, int]) -> dict[Part, str]:

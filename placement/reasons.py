@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from placement import extras
 from placement.cost import CostModel
-from placement.memory import kv_buffer, part_buffers
-from placement.plan import CPU, PAGE_TOKENS, Plan, Reason
+from placement.memory import part_buffers
+from placement.plan import CPU, PAGE_TOKENS, Limits, Plan, Reason
 from placement.rates import read_gbps
 from placement.request import Request, vram_margin_bytes
-from placement.spec import Attention, PartKind
+from placement.spec import HEAD, PartKind
 from placement.workload import Workload
 from probes.hardware import Gpu, Hardware
 from probes.units import format_bytes
@@ -39,6 +40,13 @@ def explain(
     yield Reason("threads", _threads(plan, hardware, request))
 
 
+def explain_extras(plan: Plan, request: Request, costs: extras.Costs, workload: Workload) -> Iterator[Reason]:
+    if plan.fits and (plan.spec.window or plan.spec.recurrent):
+        yield Reason("prefix cache", _snapshots(plan))
+    if request.drafting and (plan.fits or plan.draft):
+        yield Reason("speculation", _speculation(plan, request, costs, workload))
+
+
 def describe_holders(gpu: Gpu) -> str:
     """The programs that hold most of a card's memory, largest first; empty if none is known."""
     return ", ".join(
@@ -60,8 +68,8 @@ def _context(plan: Plan, request: Request) -> str:
             f"{limits.context:,} tokens, {origin}. {limits.parallel} requests share {limits.kv_type} KV "
             f"for {limits.pages * PAGE_TOKENS:,} tokens (--kv-tokens); when it is full, the newest waits."
         )
-    layers = ((part, block) for part, block in plan.spec.parts.items() if isinstance(block, Attention))
-    slot_bytes = sum(kv_buffer(part, block, replace(limits, parallel=1)).size_bytes for part, block in layers)
+    further = replace(limits, parallel=limits.parallel + 1, kv_tokens=None)
+    slot_bytes = _parts_bytes(plan, further) - _parts_bytes(plan, limits)
     return (
         f"{limits.context:,} tokens, {origin}. Its {limits.kv_type} KV is reserved in full for "
         f"{_count(limits.parallel, 'request')}; each further one (--parallel) takes "
@@ -176,6 +184,46 @@ def _threads(plan: Plan, hardware: Hardware, request: Request) -> str:
             else f"as more of the {cpu.cores} cores add nothing"
         )
     return f"{threads}, {why}; RAM is read at {read_gbps(cpu, threads):.0f} GB/s."
+
+
+def _snapshots(plan: Plan) -> str:
+    limits, what = plan.limits, "recurrent state" if plan.spec.recurrent else "sliding windows"
+    if not limits.snapshots:
+        return f"No room is worth keeping for snapshots of the {what}, so a chat may read its history again."
+    size_bytes = _parts_bytes(plan, limits) - _parts_bytes(plan, replace(limits, snapshots=0))
+    return (
+        f"{format_bytes(size_bytes)} holds {_count(limits.snapshots, 'snapshot')} of the {what}, "
+        "from which a chat's next turn goes on."
+    )
+
+
+def _speculation(plan: Plan, request: Request, costs: extras.Costs, workload: Workload) -> str:
+    if not plan.limits.draft_tokens:
+        return (
+            "Off: there is no room to check guesses and take them back, or the room does more for the model."
+        )
+    sources, unused = "Lookup in the text so far guesses", ""
+    if plan.draft:
+        size = format_bytes(sum(extras.draft_bytes(plan.draft).values()))
+        sources = f"{plan.draft.spec.name} ({size}, on {plan.draft.placement[HEAD]}) and lookup guess"
+    elif plan.limits.predictor:
+        sources = "The model's own MTP head and lookup guess"
+    elif request.drafting and request.drafting.model:
+        unused = (
+            f" {request.drafting.model.name} does not fit as a draft, or would not repay its time and room."
+        )
+    elif request.drafting and request.drafting.predictor and plan.spec.predictor:
+        unused = " The model's MTP head does not fit, or would not repay its time and room."
+    return (
+        f"{sources} up to {plan.limits.draft_tokens} tokens a step, which does not change the answer. "
+        f"With typical odds, decode runs at {extras.decode_speedup(plan, costs, workload.depth):.1f} times "
+        f"the predicted speed.{unused}"
+    )
+
+
+def _parts_bytes(plan: Plan, limits: Limits) -> int:
+    parts = plan.spec.parts.items()
+    return sum(buffer.size_bytes for part, block in parts for buffer in part_buffers(part, block, limits))
 
 
 def _in_ram(plan: Plan, *kinds: PartKind) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from placement.gpu_scratch import DRIVER_BYTES
 from placement.plan import CPU
+from placement.spec import ModelSpec
 from placement.workload import Workload
 from probes.hardware import Gpu, Hardware
 
@@ -12,6 +13,15 @@ RAM_MARGIN_BYTES = 256 << 20
 LEAST_VRAM_MARGIN_BYTES = 256 << 20
 VRAM_MARGIN_SHARE = 0.02
 UNIFIED_CPU_BYTES = 2 << 30  # where a GPU's memory is the RAM, what the CPU keeps of the one pool
+
+
+@dataclass(frozen=True)
+class Drafting:
+    """What may guess tokens, besides lookup."""
+
+    predictor: bool = False  # the model's own, if it has one
+    model: ModelSpec | None = None
+    required: bool = False  # the user named the model, so it is not weighed
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,8 @@ class Request:
     threads: int | None = None
     workload: Workload | None = None
     kv_tokens: int | None = None
+    drafting: Drafting | None = None  # None is no speculation
+    granted_bytes: tuple[tuple[str, int], ...] = ()  # of cards that gave less than they seemed to have
 
     def budgets(self, hardware: Hardware) -> dict[str, int]:
         """The most that a plan may put on each device."""
@@ -36,6 +48,7 @@ class Request:
             free_bytes = gpu.free_bytes - self.reserve_bytes - vram_margin_bytes(gpu)
             if gpu.unified_memory:
                 free_bytes = min(free_bytes, ram_bytes - min(UNIFIED_CPU_BYTES, ram_bytes // 2))
+            free_bytes = _capped(free_bytes, dict(self.granted_bytes).get(gpu.device))
             budgets[gpu.device] = _capped(free_bytes, self.vram_bytes)
             if gpu.unified_memory:
                 ram_bytes -= budgets[gpu.device]

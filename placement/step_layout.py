@@ -62,6 +62,5 @@ def step_layout(spec: ModelSpec, limits: Limits) -> StepLayout:
     fields: list[Field] = []
     for shape in shapes:
         fields.append(Field(fields[-1].end if fields else 0, shape))
-    window = max(getattr(layer.attention, "window", None) or 0 for layer in spec.layers)
-    window_pages = limits.window_pages(window) if window else 0
-    return StepLayout._make([*fields, window_pages, getattr(spec, "recurrent", False)])
+    window_pages = limits.window_pages(spec.window) if spec.window else 0
+    return StepLayout._make([*fields, window_pages, spec.recurrent])

@@ -72,7 +72,7 @@ def stages(spec: ModelSpec) -> Iterator[Stage]:
 
 
 def predictor_stages(spec: ModelSpec, predictor: Predictor, *, own: bool) -> Iterator[Stage]:
-    """Like `stages`. "outputs" starts with each token's hidden state: the model's, or the predictor's `own`."""
+    """Like `stages`. "outputs" starts with each token's hidden state: the model's, or its `own`."""
     rows, epsilon, layer = Rows.TOKENS, spec.norm_epsilon, predictor.layer
     assert isinstance(layer.attention, Attention)
     operations = (

@@ -74,7 +74,7 @@ class Executor:
         return self._run(self._streamed if long else self._resident, spans)
 
     def hidden(self) -> np.ndarray:
-        """A copy of what the head read in the latest step, before its norm: float32 [outputs, hidden size]."""
+        """A copy of the head's input in the latest step, before its norm: float32 [outputs, hidden size]."""
         rows = self._streams[Rows.OUTPUTS][: self._step.counts[Rows.OUTPUTS]]
         if self._head.device != CPU:
             self._accelerators[self._head.device].download(STREAMS[Rows.OUTPUTS], rows)

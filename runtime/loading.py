@@ -16,6 +16,7 @@ from probes.units import format_bytes
 from runtime import gpu
 from runtime.checkpoint import Checkpoint
 from runtime.cpu.device import CpuDevice
+from runtime.cpu.team import Team
 from runtime.device import Accelerator, OutOfVramError
 from runtime.executor import Executor
 from runtime.step import Step
@@ -36,12 +37,13 @@ def load(
     open_accelerator: OpenAccelerator | None = None,
     progress: Progress | None = None,
     replan: Replan | None = None,
+    team: Team | None = None,
 ) -> Executor:
     """If a GPU turns out to lack the memory, `replan` is asked for less. See the executor's `plan`."""
     report, retreat = progress or (lambda _stage, _share: None), FIRST_RETREAT
     while True:
         try:
-            return _load(checkpoint, plan, open_accelerator or gpu.open_accelerator, report)
+            return _load(checkpoint, plan, open_accelerator or gpu.open_accelerator, report, team)
         except OutOfVramError as error:
             if not replan:
                 raise
@@ -61,11 +63,11 @@ def load(
 
 
 def _load(
-    checkpoint: Checkpoint, plan: Plan, open_accelerator: OpenAccelerator, report: Progress
+    checkpoint: Checkpoint, plan: Plan, open_accelerator: OpenAccelerator, report: Progress, team: Team | None
 ) -> Executor:
     with ExitStack() as on_failure:
         report("Preparing kernels", None)
-        cpu = CpuDevice(plan, next(device for device in plan.devices if device.name == CPU))
+        cpu = CpuDevice(plan, next(device for device in plan.devices if device.name == CPU), team=team)
         on_failure.callback(cpu.close)
         accelerators = {}
         for device in plan.devices:

@@ -21,6 +21,8 @@ class Request(ABC):
         self.tokens = list(tokens)
         self.prompt_tokens = len(self.tokens)
         self.cached_tokens: int | None = None  # of the prompt, found in the cache at the start
+        self.drafted_tokens = self.accepted_tokens = 0  # guesses that the model checked, and found right
+        self.burst_tokens = 0  # accepted in its latest step
         self.error: Exception | None = None
         self._ended: FinishReason | None = None
 
@@ -41,6 +43,11 @@ class Request(ABC):
     def receive(self, logits: np.ndarray) -> None:
         """Take the logits at `next_output`."""
 
+    def confirms(self, position: int, guesses: Sequence[int]) -> int:
+        """How many of the guesses for `position` and after have come true, up to the first that has not."""
+        made = self.tokens[position : position + len(guesses)]
+        return next((index for index, token in enumerate(made) if token != guesses[index]), len(made))
+
     def cancel(self) -> None:
         self._ended = self.finish_reason or "cancelled"
 
@@ -55,12 +62,14 @@ class Completion(Request):
         stop_tokens: frozenset[int],
         top_logprobs: int | None = None,
         scores_prompt: bool = False,
+        speculates: bool = True,
     ):
         super().__init__(prompt)
         self.read = self.prompt_tokens  # the reader has taken the tokens before this position
         self.logprobs: dict[int, Logprobs] = {}  # by position, until they are read
         self.prompt_logprobs: list[Logprobs] = []  # from the second token on
-        self._sampler, self._stop_tokens, self._context = sampler, stop_tokens, context
+        self.sampler, self.speculates = sampler, speculates
+        self._stop_tokens, self._context = stop_tokens, context
         self._last_length = None if max_tokens is None else self.prompt_tokens + max_tokens
         self._top_logprobs, self._to_score = top_logprobs, self.prompt_tokens - 1 if scores_prompt else 0
 
@@ -77,19 +86,24 @@ class Completion(Request):
         return "context" if len(self.tokens) > self._context else None  # the last token needs no room
 
     @property
+    def remaining(self) -> int:
+        """The most tokens that it may still make."""
+        return min(self._last_length or self._context + 1, self._context + 1) - len(self.tokens)
+
+    @property
     def unread(self) -> int:
         return len(self.tokens) - self.read
 
     @property
     def paused(self) -> bool:
-        return self.unread >= UNREAD_TOKENS
+        return self.unread >= UNREAD_TOKENS + self.burst_tokens
 
     def receive(self, logits: np.ndarray) -> None:
         if self._is_scoring:
             following = self.tokens[self.next_output + 1]
             self.prompt_logprobs.append(logprobs_at(logits, following, self._top_logprobs or 0))
             return
-        token = self._sampler.sample(logits if self._top_logprobs is None else logits.copy(), self.tokens)
+        token = self.sampler.sample(logits if self._top_logprobs is None else logits.copy(), self.tokens)
         if token in self._stop_tokens:
             self._ended = "stop"
             return

@@ -13,6 +13,7 @@ import numpy as np
 from probes.errors import ModelError, UsageError
 
 _COLUMNS = 4096  # logits are searched as a table this wide, so that nothing is sorted in full
+_LANES = 1024  # of a draw; few likely tokens share one
 
 
 @dataclass(frozen=True)
@@ -82,12 +83,28 @@ class Sampler:
         """The token after `tokens`, which only ever grow. May change `logits`."""
         self._catch_up(tokens)
         self._adjust(logits, tokens)
+        if self._constraint:
+            np.putmask(logits, ~self._constraint.allowed(), -np.inf)
         best = int(logits.argmax())  # a NaN counts as the largest
         require_finite(logits[best])
-        if self._settings.temperature <= 1e-6:
-            return best
-        random = np.random.default_rng([self._seed, len(tokens) - self._prompt_tokens])
-        return self._filter_and_draw(logits, logits[best], random)
+        return best if self.is_greedy else self._filter_and_draw(logits, logits[best], len(tokens))[0]
+
+    def guess(self, logits: np.ndarray, tokens: Sequence[int], ahead: int) -> tuple[int, float]:
+        """What `sample` will choose `ahead` tokens after `tokens`, going by a drafter's logits.
+
+        It draws with the same random numbers. Also returns how clearly that token won, from 0 to 1.
+        """
+        self._adjust(logits, tokens)
+        best = int(logits.argmax())
+        if not math.isfinite(logits[best]):
+            return best, 0.0
+        if self.is_greedy:
+            return best, 1 / float(np.exp(logits[logits > logits[best] - 8] - logits[best]).sum())
+        return self._filter_and_draw(logits, logits[best], len(tokens) + ahead)
+
+    @property
+    def is_greedy(self) -> bool:
+        return self._settings.temperature <= 1e-6
 
     def _catch_up(self, tokens: Sequence[int]) -> None:
         known, self._known = self._known, None  # if interrupted, the next call starts over
@@ -114,11 +131,9 @@ class Sampler:
             counts = np.fromiter(self._counts.values(), np.float32)
             penalties = settings.presence_penalty + settings.frequency_penalty * counts
             logits[np.fromiter(self._counts, np.int64)] -= penalties
-        if self._constraint:
-            np.putmask(logits, ~self._constraint.allowed(), -np.inf)
 
-    def _filter_and_draw(self, logits: np.ndarray, peak: float, random: np.random.Generator) -> int:
-        settings = self._settings
+    def _filter_and_draw(self, logits: np.ndarray, peak: float, position: int) -> tuple[int, float]:
+        settings, random = self._settings, np.random.default_rng([self._seed, position - self._prompt_tokens])
         tokens = _best(logits, settings.top_k) if 0 < settings.top_k < len(logits) else None
         weights = logits if tokens is None else logits[tokens]
         weights -= peak
@@ -127,15 +142,15 @@ class Sampler:
         nucleus_mass = settings.top_p * float(weights.sum()) if settings.top_p < 1 else math.inf
         if settings.min_p:
             weights *= weights >= settings.min_p
-        index = _draw(weights, random)
+        index, lead = _draw(weights, tokens, random)
         # Nothing is sorted: a token is in the nucleus if the likelier ones do not fill it. If they do, they
         # hold all of it, and a draw among them is still in proportion. The best token is always kept.
         while settings.top_p < 1 and weights[index] < 1:
             weights *= weights > weights[index]
             if weights.sum() < nucleus_mass:
                 break
-            index = _draw(weights, random)
-        return index if tokens is None else int(tokens[index])
+            index, lead = _draw(weights, tokens, random)
+        return index if tokens is None else int(tokens[index]), lead
 
 
 def logprobs_at(logits: np.ndarray, token: int, top: int) -> Logprobs:
@@ -157,15 +172,28 @@ def require_finite(number: float) -> None:
         raise ModelError("the model computed values that are not numbers; its file is probably damaged")
 
 
-def _draw(weights: np.ndarray, random: np.random.Generator) -> int:
-    """An index in proportion to its weight: first a run of them, then one within it."""
+def _draw(weights: np.ndarray, tokens: np.ndarray | None, random: np.random.Generator) -> tuple[int, float]:
+    """An index in proportion to its weight, and its share of the scores. `tokens` are the weights' ids.
 
-    def pick(among: np.ndarray) -> int:
-        mass = np.cumsum(among, dtype=np.float64)
-        return int(np.searchsorted(mass, (1 - random.random()) * mass[-1]))
-
-    first = pick(np.add.reduceat(weights, np.arange(0, len(weights), _COLUMNS))) * _COLUMNS
-    return first + pick(weights[first : first + _COLUMNS])
+    The highest weight over an exponential number wins, first among lanes of tokens and then within one. The
+    numbers belong to token ids, so two models that draw with the same ones agree almost as often as any
+    scheme could make them; with a cumulative sum, one difference would shift every later token.
+    """
+    lane_noise = random.standard_exponential(_LANES)
+    if tokens is None:
+        whole = len(weights) // _LANES * _LANES
+        lanes = weights[:whole].reshape(-1, _LANES).sum(axis=0)
+        lanes[: len(weights) - whole] += weights[whole:]
+    else:
+        lanes = np.bincount(tokens % _LANES, weights, _LANES)
+    scores = lanes / lane_noise
+    lane = int(scores.argmax())
+    members = (
+        np.arange(lane, len(weights), _LANES) if tokens is None else np.flatnonzero(tokens % _LANES == lane)
+    )
+    rows = (members if tokens is None else tokens[members]) // _LANES
+    row_noise = random.standard_exponential(max(_LANES, int(rows.max()) + 1))[rows]
+    return int(members[(weights[members] / row_noise).argmax()]), float(scores[lane] / scores.sum())
 
 
 def _best(values: np.ndarray, count: int) -> np.ndarray:

@@ -6,24 +6,20 @@ computes them again, so the oldest always moves on.
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from placement.plan import PAGE_TOKENS, Limits
 from probes.errors import OffloadError, UsageError
 from runtime.pacing import Pacer
-from runtime.pages import PagePool, PageTable
-from runtime.requests import Request
-from runtime.step import Span
-
-
-class Runner(Protocol):
-    def run(self, spans: Sequence[Span]) -> Iterator[np.ndarray]: ...
-
-    def close(self) -> None: ...
+from runtime.requests import Completion, Request
+from runtime.sequence_cache import Pools, SequenceCache
+from runtime.speculation.speculator import Speculator
+from runtime.step import Runner, Span
 
 
 class RequestStatus(NamedTuple):
@@ -42,11 +38,20 @@ class Status(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, limits: Limits, clock: Callable[[], float] = time.perf_counter):
+    def __init__(
+        self,
+        runner: Runner,
+        limits: Limits,
+        clock: Callable[[], float] = time.perf_counter,
+        *,
+        window: int | None = None,
+        recurrent: bool = False,
+        speculator: Speculator | None = None,
+    ):
         self._runner: Runner | None = runner
-        self._limits, self.pool = limits, PagePool(limits.pages)
+        self._limits, self.pools, self._speculator = limits, Pools(limits, window, recurrent), speculator
         self._pacer, self._clock = Pacer(limits.chunk), clock
-        self._tables: dict[Request, PageTable] = {}  # in order of arrival
+        self._tables: dict[Request, SequenceCache] = {}  # in order of arrival
         self._running: list[Request] = []  # those with a place in the latest step
         self._lock = threading.RLock()  # guards all of this; not held while a step computes
         self._sleepers: dict[threading.Condition, Callable[[], object]] = {}  # and what each waits for
@@ -65,7 +70,7 @@ class Scheduler:
                     if self._runner is None:
                         raise UsageError("the model is closed")
                     if request not in self._tables:
-                        self._tables[request] = PageTable(self.pool)
+                        self._tables[request] = SequenceCache(self.pools, request.prompt_tokens)
                     if self._stepping:
                         self._sleep(is_served)
                     else:
@@ -87,11 +92,13 @@ class Scheduler:
         with self._lock:
             requests = tuple(self._status_of(*entry) for entry in list(self._tables.items()))
             pages = self._limits.pages
-            return Status(requests, pages, pages - self.pool.available, self._steps, self._preemptions)
+            return Status(requests, pages, pages - self.pools.pages.available, self._steps, self._preemptions)
 
     def forget_prefixes(self) -> None:
         with self._lock:
-            self.pool.forget()
+            self.pools.forget()
+            if self._speculator:
+                self._speculator.reset()
 
     def close(self) -> None:
         with self._lock:
@@ -100,6 +107,8 @@ class Scheduler:
                 self._sleep(lambda: not self._stepping)
             self._wake()
         if runner:
+            if self._speculator:  # first, as a draft model works on the runner's threads
+                self._speculator.close()
             runner.close()
 
     def _sleep(self, until: Callable[[], object]) -> None:
@@ -125,26 +134,45 @@ class Scheduler:
             self._stepping = True
             self._running = self._admit()
             decoding = [request for request in self._running if self._is_decoding(request)]
-            batch, start = self._fill(decoding), self._clock()
-            try:
-                self._lock.release()
+            counts = self._fill(decoding)
+            for request in counts:
+                self._tables[request].reserve()
+            guesses = self._speculate(self._speculator, counts, decoding) if self._speculator else {}
+            batch = {each: self._span(each, count, guesses.get(each, [])) for each, count in counts.items()}
+            with self._unlocked():
+                start = self._clock()
                 _deliver(batch, runner.run(list(batch.values())))
-            finally:
-                self._lock.acquire()
+                seconds = self._clock() - start
+                if self._speculator:
+                    self._speculator.record(batch, seconds)
             for request, span in batch.items():
-                self._tables[request].advance(request.tokens, span.position + len(span.tokens))
+                self._settle(request, span, min(counts[request], len(span.tokens)))
             prompt_tokens = sum(len(span.tokens) for each, span in batch.items() if each not in decoding)
-            self._pacer.record(len(decoding), prompt_tokens, self._clock() - start)
+            self._pacer.record(len(decoding), prompt_tokens, seconds)
             self._steps += 1
+        except BaseException:
+            for request in self._running:
+                self._tables[request].abandon()
+            if self._speculator:
+                self._speculator.reset()
+            raise
         finally:
             self._stepping = False
             self._retire()
             self._wake()
 
+    @contextmanager
+    def _unlocked(self) -> Iterator[None]:
+        try:
+            self._lock.release()
+            yield
+        finally:
+            self._lock.acquire()
+
     def _admit(self) -> list[Request]:
-        """The oldest requests that want to run, as long as the pool has room for all that they have read."""
+        """The oldest requests that want to run, while the pools have room for all that they have read."""
         running: list[Request] = []
-        promised_pages = 0
+        promised = [0] * len(self.pools.all)
         for request, table in self._tables.items():
             if request.paused or request.finish_reason:
                 continue
@@ -153,26 +181,26 @@ class Scheduler:
             is_new = not table.pages
             if self._backlog(request) > PAGE_TOKENS and table.length == len(table.pages) * PAGE_TOKENS:
                 table.fork(request.tokens[: request.next_output])  # others may have just read the same text
-            promised_pages += table.missing_pages(self._backlog(request))
+            promised = [sum(pair) for pair in zip(promised, table.needs(self._backlog(request)), strict=True)]
             spare_pages = len(running) if is_new else 0  # or the others' next pages would push it out again
-            if not self._make_room(promised_pages + spare_pages, [*running, request]):
+            if not self._make_room([promised[0] + spare_pages, *promised[1:]], [*running, request]):
                 if is_new:
                     table.clear()
                 break
             running.append(request)
         return running
 
-    def _make_room(self, pages: int, spared: list[Request]) -> bool:
-        """Takes pages from requests that nobody reads, then from the newest."""
-        if pages > self.pool.available:
+    def _make_room(self, needs: Sequence[int], spared: list[Request]) -> bool:
+        """Takes from requests that nobody reads, then from the newest."""
+        if not self.pools.have(needs):
             others = [request for request in reversed(self._tables) if request not in spared]
             for request in sorted(others, key=lambda it: not it.paused):
-                if pages > self.pool.available and self._tables[request].pages:
+                if not self.pools.have(needs) and self._tables[request].pages:
                     self._tables[request].clear()
                     self._preemptions += 1
-        return pages <= self.pool.available
+        return self.pools.have(needs)
 
-    def _fill(self, decoding: list[Request]) -> dict[Request, Span]:
+    def _fill(self, decoding: list[Request]) -> dict[Request, int]:
         """A token for each that decodes. Prompts share the rest: half for the oldest, then shortest first."""
         counts = dict.fromkeys(decoding, 1)
         if reading := [request for request in self._running if request not in counts]:
@@ -183,16 +211,50 @@ class Scheduler:
             for request in sorted(reading, key=self._backlog):
                 more = min(room, self._backlog(request) - counts.get(request, 0))
                 counts[request], room = counts.get(request, 0) + more, room - more
-        return {request: self._span(request, count) for request, count in counts.items() if count}
+        return {request: count for request, count in counts.items() if count}
 
-    def _span(self, request: Request, count: int) -> Span:
+    def _speculate(
+        self, speculator: Speculator, counts: Mapping[Request, int], decoding: list[Request]
+    ) -> dict[Request, list[int]]:
+        """Guesses go only into steps without prompts, which have a better use for the room."""
+        if len(decoding) < len(self._running):
+            for request, count in counts.items():
+                if (
+                    isinstance(request, Completion)
+                    and request not in decoding
+                    and count == self._backlog(request)
+                ):
+                    with self._unlocked():
+                        speculator.prepare(request, len(self._running))
+            return {}
+        rooms = {
+            request: min(request.remaining, self._tables[request].room_for_guesses()) - 1
+            for request in decoding
+            if isinstance(request, Completion)
+        }
+        with self._unlocked():
+            return speculator.propose(rooms)
+
+    def _span(self, request: Request, count: int, guesses: list[int]) -> Span:
         table = self._tables[request]
         if request.cached_tokens is None:
             request.cached_tokens = table.length
-        table.reserve(count)
+        count, guesses = min(count, table.room()), guesses[: table.room_for_guesses() - 1]
         end = table.length + count
         outputs = max(0, end - request.next_output)
-        return Span(request.tokens[table.length : end], table.length, table.pages, outputs)
+        if outputs and self._speculator:
+            outputs = max(outputs, min(count, self._speculator.prompt_outputs(request)))
+        return table.extend(
+            request.tokens[table.length : end] + guesses, outputs + len(guesses), len(guesses)
+        )
+
+    def _settle(self, request: Request, span: Span, certain_tokens: int) -> None:
+        """Keep what the step wrote, up to the first wrong guess."""
+        length, guesses = span.position + certain_tokens, span.tokens[certain_tokens:]
+        request.burst_tokens = request.confirms(length, guesses)
+        request.drafted_tokens += len(guesses)
+        request.accepted_tokens += request.burst_tokens
+        self._tables[request].settle(request.tokens, length + request.burst_tokens)
 
     def _backlog(self, request: Request) -> int:
         """Its tokens that are not in the cache."""
@@ -201,7 +263,7 @@ class Scheduler:
     def _is_decoding(self, request: Request) -> bool:
         return len(request.tokens) > request.prompt_tokens and self._backlog(request) == 1
 
-    def _status_of(self, request: Request, table: PageTable) -> RequestStatus:
+    def _status_of(self, request: Request, table: SequenceCache) -> RequestStatus:
         counts = request.prompt_tokens, len(request.tokens) - request.prompt_tokens, table.length
         if request.paused:
             return RequestStatus("paused", *counts)
@@ -213,13 +275,24 @@ class Scheduler:
         for request in list(self._tables):
             if request.finish_reason and (table := self._tables.pop(request, None)):
                 table.clear()
+                if self._speculator:
+                    self._speculator.drop(request)
         self._running = [request for request in self._running if request in self._tables]
 
 
 def _deliver(batch: dict[Request, Span], slices: Iterator[np.ndarray]) -> None:
-    owners = [request for request, span in batch.items() for _ in range(span.outputs)]
-    for logits, request in zip(chain.from_iterable(slices), owners, strict=True):
-        if request.finish_reason is None:
+    """Gives each request the logits that it waits for. Those after a wrong guess are never among them."""
+    rows = [
+        (request, span.position + index, span.tokens[index])
+        for request, span in batch.items()
+        for index in range(len(span.tokens) - span.outputs, len(span.tokens))
+    ]
+    for logits, (request, position, token) in zip(chain.from_iterable(slices), rows, strict=True):
+        if (
+            not request.finish_reason
+            and position == request.next_output
+            and token == request.tokens[position]
+        ):
             try:
                 request.receive(logits)
             except OffloadError as error:

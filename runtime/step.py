@@ -1,7 +1,8 @@
 """A step is a ragged batch: some tokens for each of some sequences."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -17,9 +18,15 @@ class Span:
     pages: Sequence[int]  # enough for position + len(tokens)
     outputs: int = 1  # logits are wanted for this many of the last tokens
     # The defaults below suit a sequence that runs alone and never goes back.
-    window_pages: Sequence[int] | None = None  # like `pages`; by default those, or a ring if they are too many
+    window_pages: Sequence[int] | None = None  # like `pages`; by default those, or else a ring
     state_source: int | None = None  # -1 starts from zeros; by default the slot of its index in the step
     state_targets: Sequence[int] | None = None  # for the last tokens, -1 for none; by default that same slot
+
+
+class Runner(Protocol):
+    def run(self, spans: Sequence[Span]) -> Iterator[np.ndarray]: ...
+
+    def close(self) -> None: ...
 
 
 class Step:

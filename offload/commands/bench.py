@@ -24,6 +24,7 @@ def bench(
     kv_type: options.KvType = "f16",
     quant: options.Quant = None,
     parallel: options.Parallel = 1,
+    draft: options.Draft = "auto",
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
@@ -55,6 +56,7 @@ def bench(
         kv_type=kv_type,
         quant=quant,
         parallel=parallel,
+        draft=draft,
         threads=threads,
     ) as loaded:
         comparison = benchmark.compare(loaded, workload, rounds, say)

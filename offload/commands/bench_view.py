@@ -20,6 +20,8 @@ def show_comparison(comparison: Comparison, workload: Workload) -> None:
         "prefill", *(f"{speeds.prefill_tps:,.0f} tok/s" for speeds in both), f"{ratios.prefill:.0%}"
     )
     table.add_row("decode", *(f"{speeds.decode_tps:,.1f} tok/s" for speeds in both), f"{ratios.decode:.0%}")
+    if comparison.speculative_tps:
+        table.add_row("with speculation", "", f"{comparison.speculative_tps:,.1f} tok/s")
     stdout.print(Text(title(comparison.plan), "bold"))
     stdout.print(
         f"{workload.prompt_tokens:,} prompt and {workload.new_tokens:,} new tokens "

@@ -17,7 +17,10 @@ _PAGE_BYTES = 1 << 16  # a multiple of every system's page size
 
 
 class CpuDevice:
-    def __init__(self, plan: Plan, device_plan: DevicePlan, lowering: Lowering | None = None):
+    def __init__(
+        self, plan: Plan, device_plan: DevicePlan, lowering: Lowering | None = None, team: Team | None = None
+    ):
+        """A `team` is borrowed from another device, which must not work at the same time or close first."""
         self._plan, self.lowering = plan, lowering or best_lowering(target()[2])
         offsets, size_bytes = device_plan.arena()
         memory = np.empty(size_bytes + _PAGE_BYTES, np.uint8)  # numpy asks the system for huge pages
@@ -28,8 +31,8 @@ class CpuDevice:
             .reshape(buffer.shape)
             for buffer, offset in offsets.items()
         }
-        self._team = Team(self._arrays["threads"])
-        self._stop = weakref.finalize(self, self._team.close)
+        self.team = team or Team(self._arrays["threads"])
+        self._stop = weakref.finalize(self, self.team.finish if team else self.team.close)
 
     def array(self, name: str) -> np.ndarray:
         return self._arrays[name]
@@ -46,10 +49,10 @@ class CpuDevice:
         """`step` must be the one over this device's "step" buffer."""
         if not self._stop.alive:
             raise RuntimeError("the device is closed")
-        self._team.start(program.entries)
+        self.team.start(program.entries)
 
     def wait(self) -> None:
-        self._team.finish()
+        self.team.finish()
 
     def close(self) -> None:
         self._stop()

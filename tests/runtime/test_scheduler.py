@@ -11,56 +11,10 @@ import pytest
 from placement.plan import PAGE_TOKENS, Limits
 from probes.errors import ModelError, UsageError
 from runtime import requests, sampling
-from runtime.requests import Completion, Scoring
-from runtime.sampling import Sampler, Sampling
-from runtime.scheduler import Scheduler
-from tests.support.fake_runner import VOCABULARY, FakeRunner, greedy, logits_after
-
-GREEDY = Sampling(temperature=0)
-
-
-class Rig:
-    def __init__(self, limits, **costs):
-        self.limits, self.runner = limits, FakeRunner(limits, **costs)
-        self.scheduler = Scheduler(self.runner, limits, clock=lambda: self.runner.seconds)
-        self.live = []
-
-    def request(self, prompt, count, settings=GREEDY, **options):
-        sampler = Sampler(settings, len(prompt))
-        return Completion(prompt, sampler, count, self.limits.context, frozenset(), **options)
-
-    def add(self, *arguments, **options):
-        """Queues a request, at the price of one step."""
-        self.live.append(request := self.request(*arguments, **options))
-        self.step(request)
-        return request
-
-    def step(self, request=None):
-        steps = len(self.runner.steps)
-        self.scheduler.serve(request or self.live[0], until=lambda: len(self.runner.steps) > steps)
-        for each in self.live:
-            each.read = len(each.tokens)
-        self.live = [each for each in self.live if not each.finish_reason]
-
-    def drain(self, most_steps=5000):
-        while self.live:
-            self.step()
-            assert len(self.runner.steps) < most_steps
-
-    def read_all(self, request):
-        while not request.finish_reason:
-            self.scheduler.serve(request, until=lambda: request.unread)
-            request.read = len(request.tokens)
-        return request.tokens
-
-    def assert_idle(self):
-        status = self.scheduler.status()
-        assert (status.requests, status.held_pages) == ((), 0)
-        assert sorted(self.scheduler.pool.take() for _ in range(status.pages)) == list(range(status.pages))
-
-
-def text(length, seed=0):
-    return np.random.default_rng(seed).integers(VOCABULARY, size=length).tolist()
+from runtime.requests import Scoring
+from runtime.sampling import Sampling
+from tests.support.fake_runner import VOCABULARY, greedy, logits_after
+from tests.support.rig import Rig, text
 
 
 @pytest.mark.parametrize("seed", range(40))
