@@ -4,10 +4,20 @@ from collections.abc import Iterable, Iterator
 
 from placement import triton_scratch
 from placement.plan import PAGE_TOKENS, Buffer, Limits
-from placement.spec import EMBEDDING, Attention, Block, FeedForward, ModelSpec, Tensor, tensors_of
+from placement.spec import (
+    EMBEDDING,
+    Attention,
+    Block,
+    DeltaRule,
+    FeedForward,
+    Mixer,
+    ModelSpec,
+    Tensor,
+    tensors_of,
+)
 
 STAGING = ("staging.0", "staging.1")
-STAGED_KV = "staged_kv"
+STAGED_KV = "staged_kv"  # or recurrent state
 DRIVER_BYTES = 512 << 20  # the context, compiled kernels, graphs and cuBLAS's workspace
 LARGEST_TEMPORARY_BYTES = 64 << 20
 
@@ -25,9 +35,9 @@ def offload_buffers(
 
     Names repeat, here and among the device's other scratch; the largest buffer of a name serves all.
     """
-    from placement.memory import activation_buffers, kv_buffer, weight_buffer  # memory imports this module
+    from placement.memory import activation_buffers, kv_buffer, state_buffer, weight_buffer  # it imports this
 
-    layers = [block for block in cpu_blocks if isinstance(block, Attention | FeedForward)]
+    layers = [block for block in cpu_blocks if isinstance(block, Mixer | FeedForward)]
     helped: list[Block] = []
     if layers and limits.stream_from and device == limits.stream_device:
         helped += layers
@@ -37,13 +47,17 @@ def offload_buffers(
         for block in layers:
             if isinstance(block, Attention):
                 yield Buffer(STAGED_KV, "scratch", "uint8", (kv_buffer(EMBEDDING, block, limits).size_bytes,))
+            elif isinstance(block, DeltaRule):
+                yield Buffer(
+                    STAGED_KV, "scratch", "uint8", (state_buffer(EMBEDDING, block, limits).size_bytes,)
+                )
     if device == limits.expert_cache_device:
         mixtures = [block for block in layers if isinstance(block, FeedForward) and block.router]
         for block, slots in zip(mixtures, _slot_counts(mixtures, limits.expert_cache_bytes), strict=True):
             if slots:
                 helped.append(block)
-                for stack in expert_stacks(block):
-                    yield Buffer(slots_name(stack), "scratch", "uint8", (slots * expert_bytes(stack),))
+                for tensor, size_bytes in slot_contents(block).items():
+                    yield Buffer(slots_name(tensor), "scratch", "uint8", (slots * size_bytes,))
     for helped_block in helped:
         yield from activation_buffers(spec, helped_block, limits)
     if helped:
@@ -58,13 +72,19 @@ def expert_bytes(stack: Tensor) -> int:
     return stack.packed_bytes // stack.experts
 
 
-def slots_name(stack: Tensor) -> str:
-    return f"slots.{stack.name}"
+def slot_contents(block: FeedForward) -> dict[Tensor, int]:
+    """The weights and biases of which a slot of the expert cache holds one expert's bytes."""
+    tensors = tensors_of((block.gate, block.up, block.down))
+    return {tensor: tensor.packed_bytes // block.gate.weight.experts for tensor in tensors}
+
+
+def slots_name(tensor: Tensor) -> str:
+    return f"slots.{tensor.name}"
 
 
 def _slot_counts(mixtures: list[FeedForward], cache_bytes: int) -> list[int]:
     """Share the cache evenly; what is left over gives the first layers one more slot."""
-    sizes = [sum(map(expert_bytes, expert_stacks(block))) for block in mixtures]
+    sizes = [sum(slot_contents(block).values()) for block in mixtures]
     even, spare_bytes = divmod(cache_bytes, sum(sizes) or 1)
     counts = []
     for block, size_bytes in zip(mixtures, sizes, strict=True):
@@ -73,16 +93,21 @@ def _slot_counts(mixtures: list[FeedForward], cache_bytes: int) -> list[int]:
     return counts
 
 
-def _indivisible_loads(block: Attention | FeedForward) -> list[list[Tensor]]:
+def _indivisible_loads(block: Mixer | FeedForward) -> list[list[Tensor]]:
     """Groups of weights such that no operation reads from two. A staging buffer holds the largest."""
-    last = list(tensors_of(block.output if isinstance(block, Attention) else block.down))
+    last = list(tensors_of(block.down if isinstance(block, FeedForward) else block.output))
     return [[tensor for tensor in tensors_of(block) if tensor not in last], last]
 
 
 def temporary_bytes(spec: ModelSpec) -> int:
     """Room for the slices in which the plain torch kernels work: never less than one tile or one page."""
-    layer = spec.layers[-1]
+    layer, attention = spec.layers[-1], spec.attentions[-1]
     down = layer.feed_forward.down.weight
-    widths = (spec.hidden_size, layer.attention.output.weight.columns, down.columns)
+    widths = (
+        spec.hidden_size,
+        attention.heads * attention.value_size,
+        *(it.attention.output.weight.columns for it in (spec.layers[0], layer)),
+        *(it.feed_forward.down.weight.columns for it in (spec.layers[0], layer)),
+    )
     wanted_bytes = down.rows * down.columns * min(down.experts, 8)  # an expert is small, and taken alone
     return max(32 * PAGE_TOKENS * max(widths), min(wanted_bytes, LARGEST_TEMPORARY_BYTES))

@@ -5,7 +5,7 @@ import torch
 from placement.weight_types import SLAB, TILE_ROWS, WORD_BYTES, WeightType
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-PEAK_BYTES_PER_WEIGHT = 12  # the result and the temporaries that are alive beside it
+PEAK_BYTES_PER_WEIGHT = 8  # the result and the temporaries that are alive beside it
 
 
 class Dequantizer:
@@ -17,7 +17,8 @@ class Dequantizer:
 
         self._kind = kind
         self._bits = table(list(range(8)), torch.uint8)
-        self._levels = table(list(kind.table))
+        self._shifts = table(list(range(8)), torch.int32)
+        self._levels = table(list(kind.table), torch.int8)
         self._scales = table([_scale(kind, stored) for stored in range(1 << kind.scale_bits)])
         self._powers = table([2.0 ** (byte - 128) for byte in range(256 * (kind.factor == "e8m0"))])
 
@@ -30,38 +31,53 @@ class Dequantizer:
                 count * TILE_ROWS, -1
             )
         blocks = tiles.view(count, -1, kind.tile_block_bytes)
-        codes = self._codes(blocks)
-        weights = _look_up(self._levels, codes) if kind.table else codes.float().sub_(kind.zero)
+        levels = self._codes(blocks)
+        if kind.table:
+            levels = _look_up(self._levels, levels)
+        elif kind.zero:
+            levels = levels.sub_(kind.zero).view(torch.int8)
         scales = self._factors(blocks)
         stored = self._scale_items(blocks) if kind.scale_bits else None
         if stored is not None:
             scales = scales * _look_up(self._scales, stored[..., : kind.groups])
-        weights *= scales.unsqueeze(-1)
+        # Everything so far was a byte a weight or less. One pass writes the floats.
+        weights = torch.empty_like(levels, dtype=torch.float32)
         if kind.has_min:
             minimums = _halves(blocks, kind.min_factor_offset)
             if stored is not None:
                 minimums = minimums * stored[..., kind.groups :]
-            weights += minimums.unsqueeze(-1)
+            torch.addcmul(minimums.unsqueeze(-1), levels, scales.unsqueeze(-1), out=weights)
+        else:
+            torch.mul(levels, scales.unsqueeze(-1), out=weights)
         return weights.view(count * TILE_ROWS, -1)
 
     def _codes(self, blocks: torch.Tensor) -> torch.Tensor:
-        """uint8 [tile, row, block, group, weight]"""
+        """uint8 [tile, row, block, group, weight], worked out a quad at a time."""
         kind = self._kind
-        # [tile, block, slab, word, row, weight of a quad]
-        words = blocks[..., kind.codes_offset :].unflatten(-1, (kind.block // SLAB, -1, TILE_ROWS, 4))
-        codes, low = blocks.new_zeros((*words.shape[:3], 8, TILE_ROWS, 4)), 0
-        for bits in kind.planes:
-            plane = words[:, :, :, low : low + bits, None] >> self._bits[::bits, None, None]
-            codes |= plane.bitwise_and_((1 << bits) - 1).bitwise_left_shift_(low).flatten(3, 4)
+        words = (
+            blocks[..., kind.codes_offset :]
+            .view(torch.int32)
+            .unflatten(-1, (kind.block // SLAB, -1, TILE_ROWS))
+        )
+        words = words.permute(0, 4, 1, 2, 3).unsqueeze(-1)  # [tile, row, block, slab, word, 1]
+
+        def plane(low: int, bits: int) -> torch.Tensor:
+            quads = words.new_empty((*words.shape[:4], bits, 8 // bits))
+            torch.bitwise_right_shift(words[..., low : low + bits, :], self._shifts[::bits], out=quads)
+            return (quads.bitwise_and_(0x01010101 * ((1 << bits) - 1)) if bits < 8 else quads).flatten(-2)
+
+        codes, low = plane(0, kind.planes[0]), kind.planes[0]
+        for bits in kind.planes[1:]:
+            codes.add_(plane(low, bits), alpha=1 << low)
             low += bits
-        by_row = codes.permute(0, 4, 1, 2, 3, 5).contiguous()
-        return by_row.view(len(blocks), TILE_ROWS, -1, kind.groups, kind.group)
+        return codes.view(torch.uint8).view(len(blocks), TILE_ROWS, -1, kind.groups, kind.group)
 
     def _factors(self, blocks: torch.Tensor) -> torch.Tensor:
         """unit * factor: [tile, row, block, 1]"""
         kind = self._kind
         if kind.factor == "f16":
-            return _halves(blocks, kind.factor_offset) * kind.unit
+            factors = _halves(blocks, kind.factor_offset)
+            return factors if kind.unit == 1 else factors * kind.unit
         if kind.factor == "e8m0":
             exponents = blocks[..., kind.factor_offset : kind.min_factor_offset].transpose(1, 2)
             return _look_up(self._powers, exponents).unsqueeze(-1) * kind.unit

@@ -15,7 +15,6 @@ from placement.step_layout import Rows
 from probes.errors import OffloadError
 from probes.units import format_bytes
 from runtime.device import Guest, Lane, OutOfVramError
-from runtime.gpu.coverage import require_coverage
 from runtime.gpu.driver import Driver, Work, is_out_of_memory
 from runtime.gpu.kernel_check import KernelCheck
 from runtime.gpu.kernels import Kernels
@@ -64,7 +63,6 @@ class Program:
 
 class GpuDevice:
     def __init__(self, plan: Plan, device_plan: DevicePlan, host_arena: np.ndarray, driver: Driver):
-        require_coverage(plan)
         self._name, self._limits, self._driver = device_plan.name, plan.limits, driver
         self._bytes: dict[str, torch.Tensor] = {}
         self._tensors: dict[str, torch.Tensor] = {}

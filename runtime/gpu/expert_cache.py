@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from placement.gpu_scratch import expert_bytes, expert_stacks, slots_name
+from placement.gpu_scratch import expert_bytes, slot_contents, slots_name
 from placement.memory import weight_buffer
-from placement.plan import Plan
+from placement.plan import ITEM_BYTES, Plan
 from placement.spec import FeedForward, Part
+from placement.step_layout import Rows
 from runtime.decoder import Stage
 from runtime.device import Accelerator, Guest, Lane
 from runtime.gpu.expert_policy import ExpertPolicy
@@ -35,7 +36,8 @@ def cached_slots(plan: Plan) -> dict[Part, int]:
 
 class CachedExperts:
     def __init__(self, plan: Plan, stage: Stage, slots: int, cpu: "CpuDevice", gpu: Accelerator):
-        *before, route, gate, down = stage.operations
+        start = next(index for index, it in enumerate(stage.operations) if isinstance(it, Route))
+        before, (route, gate, down, *after) = stage.operations[:start], stage.operations[start:]
         block = plan.spec.parts[stage.part]
         assert isinstance(block, FeedForward) and isinstance(route, Route)
         assert isinstance(gate, Gate) and isinstance(down, AddProduct)
@@ -46,14 +48,15 @@ class CachedExperts:
         self._arrival: tuple[Any, tuple[int, int]] | None = None  # a mark, and the (expert, slot) it brings
 
         # The GPU's sum comes back in the stream that this stage does not use.
-        self._x, self._sum = gate.x, "outputs" if down.out == "hidden" else "hidden"
-        stacks = expert_stacks(block)
-        guests = [
-            Guest(replace(weight_buffer(stack), shape=(slots * expert_bytes(stack),)), slots_name(stack))
-            for stack in stacks
-        ]
+        self._x, self._sum = gate.x, "outputs" if stage.leaves == Rows.TOKENS else "hidden"
+        contents, guests = slot_contents(block), []
+        for tensor, size_bytes in contents.items():
+            whole = weight_buffer(tensor)
+            items = slots * size_bytes // ITEM_BYTES[whole.dtype]
+            guests.append(Guest(replace(whole, shape=(items,)), slots_name(tensor)))
         self._route = cpu.record([*before, route])
         self._on_cpu = cpu.record([gate, down])
+        self._after = cpu.record(after) if after else None
         self._on_gpu = gpu.record([gate, replace(down, out=self._sum)], guests)
 
         def rows(name: str, width: int) -> np.ndarray:
@@ -64,7 +67,8 @@ class CachedExperts:
         self._ids, self._weights = rows(route.routing.ids, used), rows(route.routing.weights, used)
         self._slots = rows(route.scores, used).view(np.int32)  # routing is done with the scores by then
         self._stacks = {
-            slots_name(stack): cpu.array(stack.name).reshape(stack.experts, -1) for stack in stacks
+            slots_name(tensor): cpu.array(tensor.name).view(np.uint8).reshape(-1, size_bytes)
+            for tensor, size_bytes in contents.items()
         }
 
     def fill(self) -> None:
@@ -103,6 +107,9 @@ class CachedExperts:
         if hits:
             gpu.wait()
             self._out[:count] += sums
+        if self._after:
+            cpu.submit(self._after, step)
+            cpu.wait()
         self.hits += hits
         self.misses += ids.size - hits
 

@@ -12,12 +12,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from placement.step_layout import Rows
 from probes.cache import cache_folder, read_cached, write_cached
 from runtime.device import Lane
 from runtime.gpu.driver import Driver, Work, is_out_of_memory
 from runtime.gpu.kernels import PLAIN_TORCH_NOTE, Kernels
 from runtime.gpu.operands import results_of, rows_of, signature
-from runtime.operations import AddProduct, Attend, Operation
+from runtime.operations import Activate, AddProduct, Attend, Norm, Operation, Recur
 from runtime.step import Step
 
 log = logging.getLogger("offload")
@@ -97,6 +98,10 @@ class KernelCheck:
             if operation.keys:
                 widths[operation.keys] = operation.attention.kv_heads * operation.attention.head_size
         changed = {name: tensors[name].view(-1)[: count * width] for name, width in widths.items()}
+        compared = list(results)
+        if isinstance(operation, Recur):  # the trial's one sequence has slot 0, which its last token fills
+            changed[operation.state] = tensors[operation.state][0]
+            compared += [operation.state] if count == step.counts[Rows.TOKENS] else []
 
         def read() -> dict[str, torch.Tensor]:
             copies = {name: torch.empty_like(rows, device="cpu") for name, rows in changed.items()}
@@ -112,10 +117,9 @@ class KernelCheck:
         def fast() -> None:
             self._fast.launch(operation, tensors, step, tokens)
 
-        before, adds = read(), isinstance(operation, AddProduct)
-        if not adds:  # so that a kernel which writes nothing cannot pass on an earlier result
-            for name in results:
-                before[name].zero_()
+        before, inputs = read(), _overwritten_inputs(operation)
+        for name in results.keys() - inputs:  # so that a kernel which writes nothing cannot pass
+            before[name].zero_()
         driver.run(fast)  # compiles, and appends the keys and values of every row
         driver.synchronize(Lane.COMPUTE)
         replay = self._capture(fast)
@@ -128,10 +132,28 @@ class KernelCheck:
         restore()
         driver.run(lambda: self._reference.launch(operation, tensors, shortened, tokens))
         expected = read()
-        return all(_close(actual[name], expected[name], before[name]) for name in results)
+        if isinstance(operation, Recur):  # later steps continue from the state after the last token
+            restore()
+            driver.run(fast)
+            driver.synchronize(Lane.COMPUTE)
+        adds = isinstance(operation, AddProduct) or (isinstance(operation, Norm) and operation.add)
+        return all(_close(actual[name], expected[name], before[name] if adds else None) for name in compared)
 
 
-def _close(actual: torch.Tensor, expected: torch.Tensor, before: torch.Tensor) -> bool:
-    if not expected.is_floating_point():
-        return torch.equal(actual, expected)
-    return bool((actual - expected).norm() <= TOLERANCE * (expected - before).norm() + 1e-6 * before.norm())
+def _overwritten_inputs(operation: Operation) -> set[str | None]:
+    match operation:
+        case AddProduct() | Norm(add=True):
+            return {operation.out}
+        case Norm():
+            return {operation.x}
+        case Activate():
+            return {operation.x, operation.times}
+    return set()
+
+
+def _close(actual: torch.Tensor, expected: torch.Tensor, addend: torch.Tensor | None) -> bool:
+    if not expected.is_floating_point():  # experts whose merits differ only by rounding may change places
+        return bool((actual != expected).sum() <= TOLERANCE * len(expected))
+    if addend is None:
+        return bool((actual - expected).norm() <= TOLERANCE * expected.norm())
+    return bool((actual - expected).norm() <= TOLERANCE * (expected - addend).norm() + 1e-6 * addend.norm())

@@ -1,6 +1,6 @@
 """What an operation reads and writes, for the code that moves its weights or checks its results."""
 
-from placement.spec import Tensor, tensors_of
+from placement.spec import Attention, Tensor, tensors_of
 from placement.step_layout import Rows
 from runtime.operations import (
     Activate,
@@ -15,6 +15,7 @@ from runtime.operations import (
     ProjectHeads,
     Recur,
     Route,
+    Routing,
 )
 
 
@@ -71,11 +72,40 @@ def results_of(operation: Operation) -> dict[str, int]:
             return {operation.out: operation.linear.weight.rows}
 
 
+def first_seen(block: Attention, position: int) -> int:
+    """The earliest position whose key a query at `position` reads."""
+    return max(0, position - block.window + 1) if block.window else 0
+
+
 def signature(operation: Operation) -> str:
     """Equal for operations that differ only in which layer's data they use."""
+    details: tuple[object, ...] = ()
+    match operation:
+        case Norm():
+            details = operation.heads, operation.add
+        case Activate():
+            details = operation.function, bool(operation.times), operation.broadcast
+        case Attend(attention=block):
+            rope = len(block.rope.frequencies), block.rope.interleaved
+            details = (
+                block.kv_heads,
+                block.head_size,
+                block.value_size,
+                *rope,
+                block.window,
+                bool(operation.keys),
+            )
+        case Recur(rule=rule):
+            details = rule.key_heads, rule.key_size, rule.tiled
+        case Route(routing=Routing(router=router)):
+            details = (
+                router.scores.weight.rows,
+                router.normalized,
+                router.sigmoid,
+                router.groups,
+                router.groups_used,
+            )
+        case Gate():
+            details = (operation.activation,)
     weights = [(tensor.type, tensor.shape) for tensor in weights_of(operation)]
-    text = f"{type(operation).__name__} {rows_of(operation).name} {weights} {results_of(operation)}"
-    if isinstance(operation, Attend):
-        block = operation.attention
-        text += f" {block.kv_heads} {block.head_size} {len(block.rope.frequencies)} {block.rope.interleaved}"
-    return text
+    return f"{type(operation).__name__} {rows_of(operation).name} {weights} {results_of(operation)} {details}"

@@ -6,6 +6,10 @@ import torch
 
 from placement.plan import PAGE_TOKENS
 from placement.spec import Attention
+from runtime.gpu.operands import first_seen
+from runtime.gpu.torch_pages import Half
+
+_UNSEEN = -1e30  # the highest score of a query that has met no key yet
 
 
 def slices(count: int, item_bytes: int, room_bytes: int) -> Iterator[slice]:
@@ -31,47 +35,59 @@ def rotate(heads: torch.Tensor, block: Attention, rotations: torch.Tensor) -> No
     second.mul_(cosines).add_(carried)
 
 
-def append(
-    cache: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, pages: torch.Tensor, slots: torch.Tensor
-) -> None:
-    """Store [token, kv head, dimension] at each token's page and slot."""
-    cache[:, :, 0].unflatten(-1, (PAGE_TOKENS, -1)).permute(0, 2, 1, 3)[pages, slots] = values.half()
-    cache[:, :, 1].unflatten(-1, (-1, PAGE_TOKENS)).permute(0, 3, 1, 2)[pages, slots] = keys.half()
-
-
 def attend(
     queries: torch.Tensor,
+    latent_queries: torch.Tensor | None,
     position: int,
-    cache: torch.Tensor,
+    cache: tuple[Half, Half],
     page_table: torch.Tensor,
     block: Attention,
+    sinks: torch.Tensor | None,
     room_bytes: int,
 ) -> torch.Tensor:
     """Attend consecutive [token, head, dimension] of one sequence, the first of them at `position`."""
     tokens, group, device = len(queries), block.heads // block.kv_heads, queries.device
-    end = position + tokens
-    # [kv head, token and head of the group, dimension]
-    grouped = queries.unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2) * block.scale
-    own_positions = torch.arange(position, end, device=device).repeat_interleave(group)[:, None]
-    highest = grouped.new_full((*grouped.shape[:2], 1), -torch.inf)
-    total, summed = torch.zeros_like(highest), torch.zeros_like(grouped)
+    start, end = first_seen(block, position), position + tokens
 
-    def add(pages: slice) -> torch.Tensor:
+    def grouped(heads: torch.Tensor) -> torch.Tensor:
+        """[kv head, token and head of the group, dimension]"""
+        return heads.unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
+
+    queries, latent = grouped(queries), None if latent_queries is None else grouped(latent_queries)
+    own_positions = torch.arange(position, end, device=device).repeat_interleave(group)[:, None]
+    shape = block.kv_heads, tokens * group
+    highest = (
+        queries.new_full((*shape, 1), _UNSEEN)
+        if sinks is None
+        else grouped(sinks.expand(tokens, -1)[..., None])
+    )
+    total, summed = (
+        queries.new_full((*shape, 1), sinks is not None),
+        queries.new_zeros((*shape, block.value_size)),
+    )
+
+    def add(pages: range) -> torch.Tensor:
         """Fold some pages into a running softmax, and return its new highest scores."""
-        first = pages.start * PAGE_TOKENS
-        seen = min(end, pages.stop * PAGE_TOKENS) - first  # the slots past these were never written
-        keys = cache[:, :, 1][page_table[pages]].unflatten(-1, (-1, PAGE_TOKENS))
-        scores = grouped @ keys.permute(1, 2, 0, 3).flatten(2)[..., :seen].float()
-        del keys
-        scores.masked_fill_(torch.arange(first, first + seen, device=device) > own_positions, -torch.inf)
+        first, last = max(start, pages.start * PAGE_TOKENS), min(end, pages.stop * PAGE_TOKENS)
+        seen = slice(first % PAGE_TOKENS, last - pages.start * PAGE_TOKENS)  # other slots may hold anything
+        numbers = page_table[pages.start : pages.stop]
+        scores = queries @ cache[0].read(numbers)[:, seen].mT
+        values = cache[1].read(numbers)[:, seen]
+        if latent is not None:
+            scores.baddbmm_(latent, values.mT)
+        positions = torch.arange(first, last, device=device)
+        scores.mul_(block.scale).masked_fill_(positions > own_positions, -torch.inf)
+        if block.window:
+            scores.masked_fill_(positions <= own_positions - block.window, -torch.inf)
         raised = torch.maximum(highest, scores.amax(-1, keepdim=True))
         fade = (highest - raised).exp_()
         total.mul_(fade).add_(scores.sub_(raised).exp_().sum(-1, keepdim=True))
-        values = cache[:, :, 0][page_table[pages]].unflatten(-1, (PAGE_TOKENS, -1))
-        summed.mul_(fade).baddbmm_(scores, values.transpose(0, 1).flatten(1, 2)[:, :seen].float())
+        summed.mul_(fade).baddbmm_(scores, values)
         return raised
 
-    page_bytes = PAGE_TOKENS * (8 * block.kv_heads * block.head_size + 5 * tokens * block.heads + 8)
-    for pages in slices(-(-end // PAGE_TOKENS), page_bytes, room_bytes):
-        highest = add(pages)
+    pages = range(start // PAGE_TOKENS, -(-end // PAGE_TOKENS))
+    head_bytes = 9 * max(block.head_size, block.value_size)
+    page_bytes = PAGE_TOKENS * (block.kv_heads * head_bytes + 5 * tokens * block.heads + 8)
+    for some in slices(len(pages), page_bytes, room_bytes):
+        highest = add(pages[some])
     return summed.div_(total).unflatten(1, (tokens, group)).transpose(0, 1).flatten(1, 2)

@@ -8,17 +8,22 @@ from placement.plan import PAGE_TOKENS, Plan
 from placement.spec import Part
 from runtime.decoder import Stage
 from runtime.gpu.operands import signature
+from runtime.operations import Attend
 from runtime.step import Span
 
 SMALLER_STEPS = (64, 4, 1)  # tokens; kernels differ for a short prompt, a draft and one token
 
 
 def distinct_stages(stages: Sequence[Stage], placement: Mapping[Part, str]) -> list[Stage]:
-    """The first stage of each kind on each device, in order."""
+    """The first stage of each kind on each device, and any whose keys and values those read, in order."""
     firsts: dict[tuple[str, ...], Stage] = {}
     for stage in stages:
         firsts.setdefault((placement[stage.part], *map(signature, stage.operations)), stage)
-    return list(firsts.values())
+    parts = {stage.part for stage in firsts.values()}
+    for stage in firsts.values():
+        attends = (it for it in stage.operations if isinstance(it, Attend))
+        parts.update(Part(it.attention.cache_layer, "attention") for it in attends)
+    return [stage for stage in stages if stage.part in parts]
 
 
 def trial_spans(plan: Plan) -> Iterator[Span]:
@@ -33,4 +38,5 @@ def trial_spans(plan: Plan) -> Iterator[Span]:
     pages = [page % max(ring, 1) for page in range(limits.sequence_pages)]
     for count in dict.fromkeys(min(count, most) for count in (most, *SMALLER_STEPS)):
         tokens = random.integers(plan.spec.embedding.rows, size=count).tolist()
-        yield Span(tokens, end - count, pages, outputs=min(count, limits.logit_rows))
+        outputs, source = min(count, limits.logit_rows), -1 if count == most else 0
+        yield Span(tokens, end - count, pages, outputs, state_source=source)
