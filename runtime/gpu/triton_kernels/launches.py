@@ -77,6 +77,8 @@ class TritonKernels:
         self._layout = step_layout(plan.spec, plan.limits)
 
     def launch(self, operation: Operation, tensors: Tensors, step: Step, tokens: int) -> None:
+        if self._lacks(operation):
+            raise NotImplementedError(f"no kernel for this form of {type(operation).__name__}")
         layout = self._layout
         rows = Rows.TOKENS if isinstance(operation, Embed | Attend) else operation.rows
         count = tensors["step"], layout.counts.offset + rows
@@ -113,6 +115,21 @@ class TritonKernels:
                 _multiply(tensors, count, tokens, x, [(gate, out), (up, out)], 1.0, routing, gated=True)
             case AddProduct(_, x, linear, scale, out, routing):
                 _multiply(tensors, count, tokens, x, [(linear, out)], scale, routing, add=True)
+
+    def _lacks(self, operation: Operation) -> object:
+        match operation:
+            case Norm():
+                return operation.heads > 1 or operation.add
+            case Route(routing=Routing(router=router)):
+                return router.sigmoid or router.expert_scales
+            case Attend(attention=block):
+                quantized = self._limits.kv_type != "f16"
+                return block.window or block.sinks or block.latent or not operation.keys or quantized
+            case Gate(gate=gate, up=up):
+                return operation.activation != "silu" or (operation.routing and (gate.bias or up.bias))
+            case AddProduct():
+                return operation.routing and operation.linear.bias
+        return not isinstance(operation, Embed | Gather | Project)
 
     def _attend(
         self, operation: Attend, tensors: Tensors, count: tuple[torch.Tensor, int], tokens: int
