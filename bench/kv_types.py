@@ -44,9 +44,8 @@ def main() -> None:
         speeds = alternate({name: partial(ours, model, work, ids, list) for name, model in models.items()}, 7)
     print("| KV type | KL from f16 | Perplexity | Decode against f16 |\n|---|---|---|---|")
     for name, (kl, value) in rows.items():
-        print(
-            f"| {name} | {kl:.2g} | {value:.4f} ({value / rows['f16'][1] - 1:+.2%}) | {speeds.ratio(name, 'f16'):.2f} |"
-        )
+        change = value / rows["f16"][1] - 1
+        print(f"| {name} | {kl:.2g} | {value:.4f} ({change:+.2%}) | {speeds.ratio(name, 'f16'):.2f} |")
 
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ from bench.rounds import rate
 class Peer:
     def __init__(self, path: Path, context: int, threads: int, flash_attention: bool, **options: object):
         self.llama = llama_cpp.Llama(
-            str(path), n_ctx=context, n_threads=threads, n_threads_batch=threads, flash_attn=flash_attention,
-            verbose=False, **options,
+            str(path), n_ctx=context, n_threads=threads, n_threads_batch=threads,
+            flash_attn=flash_attention, verbose=False, **options,
         )  # fmt: skip
 
     def feed(self, tokens: Sequence[int], depth: int, step: int) -> float:

@@ -181,7 +181,7 @@ def _query_index(record: int, head: int, start: int, row: int) -> int:
 
 @inline
 def _softmax(scores: int, start: int, end: int, tokens: int, summary: int) -> None:
-    """Turn the scores from `start` to `end` into shares and the rest into zeros. `summary` gets peak and sum."""
+    """Turn scores from `start` to `end` into shares, and the rest into zeros. `summary` gets peak and sum."""
     for token in range(start):
         float32s(scores)[token] = -np.inf
     for token in range(end // SLAB * SLAB, tokens, SLAB):

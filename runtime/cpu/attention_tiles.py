@@ -188,7 +188,7 @@ def _sum_lanes(vectors: list[Value]) -> Value:
     """Lane i of the result is the sum of vector i."""
     count = len(vectors)
     while len(vectors) > 1 or vectors[0].lanes > count:
-        pairs = zip(vectors[::2], vectors[1::2] or [None], strict=True)
+        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
         lanes = vectors[0].lanes * min(len(vectors), 2)
         vectors = [a.shuffle(range(0, lanes, 2), b) + a.shuffle(range(1, lanes, 2), b) for a, b in pairs]
     return vectors[0]

@@ -16,9 +16,9 @@ _F16, _FP8, _Q4 = (KV_TYPE_NUMBERS[name] for name in ("f16", "fp8", "q4"))
 
 # `head_bytes` is one KV head's share of a page, and `values_bytes` the part of it before the keys.
 ATTENTION = Record(
-    "count positions sequences page_tables table_pages rotations rotation_stride pair_stride pairs interleaved "
-    "heads kv_heads key_size value_size window sinks queries latent_queries keys values query_norm key_norm "
-    "cache kv_type head_bytes values_bytes kernel tile_rows query_floats value_floats "
+    "count positions sequences page_tables table_pages rotations rotation_stride pair_stride pairs "
+    "interleaved heads kv_heads key_size value_size window sinks queries latent_queries keys values "
+    "query_norm key_norm cache kv_type head_bytes values_bytes kernel tile_rows query_floats value_floats "
     "attended out partials context_spans heads_per_unit blocks "
     "block_count first_span split_spans",  # these three are set for each step
     floats="epsilon scale",

@@ -38,14 +38,14 @@ _AVX2 = Lowering(
 )
 _NEON = Lowering("neon_dot", frozenset({"dotprod"}), "sdot", 4, (4, 4, 2, 2), (8, 8, 4, 4, 4), (4, 4))
 _NATIVE = (
-    Lowering(
-        "avx512_vnni", frozenset({"avx512vnni", "avx512bw"}), "vnni", 16, (2,) * 8, (2,) * 8, (6, 2)
-    ),
+    Lowering("avx512_vnni", frozenset({"avx512vnni", "avx512bw"}), "vnni", 16, (2,) * 8, (2,) * 8, (6, 2)),
     replace(_AVX2, name="avx_vnni", features=_AVX2.features | {"avxvnni"}, dot="vnni", panel_tile=(6, 2)),
     _AVX2,
     _NEON,
-    replace(_NEON, name="portable", features=frozenset(), packed_tile=(2, 1), panel_tile=(2, 2), emulated=True),
-)  # fmt: skip
+    replace(
+        _NEON, name="portable", features=frozenset(), packed_tile=(2, 1), panel_tile=(2, 2), emulated=True
+    ),
+)
 LOWERINGS = {
     lowering.name: lowering
     for lowering in (

@@ -1,7 +1,5 @@
 """Matrix products as operations: which tiles meet which tokens, and what becomes of the sums."""
 
-import numpy as np
-
 from placement.cpu_scratch import THREAD_BYTES
 from placement.weight_types import TILE_ROWS, WORD_BYTES
 from runtime.cpu import slabs
@@ -13,7 +11,7 @@ from runtime.cpu.routing import group_by_expert
 from runtime.cpu.rows import operand_at, publish
 from runtime.cpu.team import PREPARE
 
-# A chunk of this many tokens' activations, and their sums for this many tiles, stay in the second-level cache.
+# A chunk of this many tokens, and their sums for this many tiles, stay in the second-level cache.
 _TOKEN_BLOCK = 192
 _BAND_TILES = 8
 
@@ -25,7 +23,7 @@ _SUMS = _SLOTS + 8 * _TOKEN_BLOCK  # twice: for the gate and for what it gates
 _SUMS_BYTES = _BAND_TILES * _TOKEN_BLOCK * WORD_BYTES
 assert _SUMS + 2 * _SUMS_BYTES <= THREAD_BYTES
 
-# STORE: each matrix writes its own `out`. GATE: two matrices make the operand `out`. ADD: one adds to its `out`.
+# STORE: each matrix writes its own `out`. GATE: two make the operand `out`. ADD: one adds to its `out`.
 STORE, GATE, ADD = range(3)
 PRODUCT = Record(
     "action count x matrices matrix_count out function heads experts used ids expert_weights groups",
@@ -35,7 +33,7 @@ _product = PRODUCT.at
 
 
 def multiply(record: int, first: int, last: int, scratch: int) -> int:
-    """A unit is a tile for one group: an expert's tokens, or a block of the step's for one head or for all."""
+    """A unit is a tile for one group: an expert's tokens, or a block of the step's."""
     product = _product(record)
     tokens, tiles = int32s(product.count)[0], 0
     for index in range(product.matrix_count if product.action == STORE else 1):

@@ -151,8 +151,8 @@ class Program:
         }
 
     def _product(
-        self, action: int, kind: Rows, x: str, targets: Sequence[tuple[Linear, str | None]], rows_per_count: int = 1,
-        **fields: Any,
+        self, action: int, kind: Rows, x: str, targets: Sequence[tuple[Linear, str | None]],
+        rows_per_count: int = 1, **fields: Any,
     ) -> np.ndarray:  # fmt: skip
         weights = [linear.weight for linear, _ in targets]
         while (operand := self._operands.read(x, weights, len(self._entries))) is None:

@@ -76,7 +76,7 @@ def _rank(merits_address: int, count: int, best_address: int, wanted: int) -> No
 
 @inline
 def group_by_expert(groups_address: int, ids_address: int, slots: int, experts: int) -> int:
-    """Fill `groups`: a count; (expert, first, last) for each expert in use; then slots in the order of groups.
+    """Fill `groups`: a count; (expert, first, last) for each expert in use; then their slots.
 
     A slot is token * used + rank. One whose id is negative is left out.
     """

@@ -13,7 +13,7 @@ from numba.extending import intrinsic, models, overload, register_model
 
 from placement.weight_types import SLAB
 from runtime.cpu.compiler import target
-from runtime.cpu.emitter import F32, I8, I16, I32, I64, Emitter, Operand, Pointer, Value, suffix
+from runtime.cpu.emitter import F32, I8, I16, I32, Emitter, Operand, Pointer, Value, suffix
 from runtime.cpu.narrow_floats import narrow_fp8, narrow_half, widen_bfloat, widen_half
 from runtime.cpu.tiles import CENTRE_OFFSET, NEGATED_SUMS_OFFSET, SCALE_OFFSET, SUMS_OFFSET
 

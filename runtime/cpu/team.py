@@ -193,7 +193,7 @@ def _may_leave(shared: int, member: int) -> bool:
 
 @inline
 def _sleep(shared: int, member: int, opened: int) -> None:
-    """Whoever clears a member's flag settles its sleep: a waker by releasing the lock, or the member itself."""
+    """Whoever clears a member's flag ends its sleep: a waker by releasing the lock, or the member itself."""
     team, flag = _team(shared + _SETTINGS), shared + _RUNS + member * _LINE + _ASLEEP
     atomic_add(shared + _SLEEPERS, 1)
     exchange(flag, 1)

@@ -24,7 +24,7 @@ def negated(number: Bits) -> Bits:
 
 
 def plane(byte: int, width: int, run: int, count: int) -> list[Bits]:
-    """Fields of `width` bits. `run` bytes hold the first `run` fields lowest, the next above them, and so on."""
+    """Fields of `width` bits. Each `run` bytes hold `run` fields lowest, the next above them, and so on."""
     per_byte = 8 // width
     return [
         bits(byte + i // (run * per_byte) * run + i % run, width, i // run % per_byte * width)

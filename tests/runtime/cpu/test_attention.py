@@ -34,7 +34,7 @@ def test_attention_is_right_and_identical_however_it_is_cut(settings):
     case = AttentionCase(**settings)
     whole = case.run([512, 88])
     wanted = case.expected(lambda rows: stored_as(case.kv_type, rows))
-    # A rotation in float32 can tip a value to the next code, and GGML rounds by the scale before it is stored.
+    # A rotation in float32 can tip a value to the next code, and GGML rounds by the unrounded scale.
     assert np.abs(whole - wanted).mean() < {"f16": 1e-5, "fp8": 1e-4, "q8": 1e-3, "q4": 2e-3}[case.kv_type]
     assert np.abs(whole - wanted).max() < (1e-3 if case.kv_type == "f16" else 0.3)
     for threads, steps in ((3, [1, 30, 1, 222, 4, 1, 250, 3, 1, 85, 2]), (1, [255, 1, 1, 343])):

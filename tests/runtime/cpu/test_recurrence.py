@@ -61,8 +61,9 @@ def test_matches_transformers(tiled):
     query, key = (it.reshape(1, TOKENS, KEY_HEADS, -1)[:, :, key_heads] for it in (query, key))
     decay = weights["decay_scale"] * torch.nn.functional.softplus(rows["decays"] + weights["decay_bias"])
     wanted, _ = torch_recurrent_gated_delta_rule(
-        query, key, value.reshape(1, TOKENS, HEADS, -1), g=decay[None], beta=rows["strengths"].sigmoid()[None],
-        initial_state=None, output_final_state=False, use_qk_l2norm_in_kernel=True,
+        query, key, value.reshape(1, TOKENS, HEADS, -1), g=decay[None],
+        beta=rows["strengths"].sigmoid()[None], initial_state=None, output_final_state=False,
+        use_qk_l2norm_in_kernel=True,
     )  # fmt: skip
     np.testing.assert_allclose(Layer(tiled).step((0, TOKENS, -1, [0])), wanted[0], atol=1e-5)
 
