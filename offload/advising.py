@@ -44,7 +44,7 @@ def advise(model: str | os.PathLike[str], **options: Any) -> Advice:
     spec = plan.spec
     trials, holders = Trials(plan, planner_for(checked)), _ram_holders(checked)
     smaller = list(_smaller_quantizations(spec, describe(model) if checked.quant else spec))
-    max_context = trials.most_context(trials.setup, MOST_TOKENS)
+    max_context = trials.most_context(MOST_TOKENS)
     contexts = sorted({plan.context, min(max_context, spec.trained_context)} - {0})
     return Advice(
         plan,

@@ -64,7 +64,7 @@ def load(model: str | os.PathLike[str], *, progress: "Progress | None" = None, *
     scheduler = Scheduler(
         executor, plan.limits, window=spec.window, recurrent=spec.recurrent, speculator=speculator
     )
-    return Model(plan, scheduler, tokenizer)
+    return Model(plan, scheduler, tokenizer, executor)
 
 
 def _replanner(plan: Plan, options: Options) -> "Replan":

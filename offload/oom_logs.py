@@ -10,7 +10,7 @@ from probes.units import parse_bytes
 
 MOST_LOG_BYTES = 32 << 20
 _NEARBY = 2000  # characters within which lines belong to one failure
-_NUMBER = r"\d{1,18}(?:\.\d{1,6})?"
+_NUMBER = r"\d{1,20}(?:\.\d{1,6})?"
 _SIZE = rf"({_NUMBER} ?(?:[KMGT]i?B|bytes|B))"
 
 _TORCH = re.compile(
@@ -103,7 +103,7 @@ def _read_ggml(text: str, at: int) -> Failure:
     named = _last(r"on device (\d{1,3}):|current device: (\d{1,3})", near)
     number = buffer[2] if buffer else named and (named[1] or named[2])
     in_ram = not number and bool(buffer or re.search("ggml_aligned_malloc|cpu_buffer_type", near))
-    size = _last(rf"(?:buffer|allocation) of size (\d{{1,18}})|allocating {_SIZE} on device", near)
+    size = _last(rf"(?:buffer|allocation) of size (\d{{1,20}})|allocating {_SIZE} on device", near)
     held, free_bytes = {}, None
     if number:
         card = rf"(?:CUDA|ROCm|Vulkan|SYCL){number}"

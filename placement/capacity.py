@@ -1,11 +1,12 @@
-"""How far a setting can go before a model stops fitting. The planner has the last word on every answer."""
+"""How far a setting can go before a model stops fitting."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from placement.plan import PAGE_TOKENS, Plan
+from placement.memory import allocate
+from placement.plan import PAGE_TOKENS, Limits, Plan
 from placement.planner import CHUNKS, cost_model, might_fit
 from placement.request import Request
 from placement.search import search
@@ -50,59 +51,50 @@ class Trials:
         plan = self.planned(setup) if _might_fit(setup) else None
         return plan if plan and plan.fits else None
 
-    def first_fitting(
-        self, values: Sequence[Value], vary: Callable[[Value], Setup]
-    ) -> tuple[Value, Plan] | None:
-        """A value that fits while the one before it does not. Later values must need less memory.
+    def first_fitting(self, values: Sequence[Value], vary: Callable[[Value], Setup]) -> Value | None:
+        """A value that fits while the one before it does not. Later values must need less memory."""
+        hopeful = bisect_left(values, True, key=lambda value: _might_fit(vary(value)))
+        first = _boundary(lambda index: self._fits(vary(values[index])), hopeful, len(values))
+        return values[first] if first < len(values) else None
 
-        Each of three tests, from quick and hopeful to exact, starts where the one before it ended.
-        """
-        plans: dict[int, Plan | None] = {}
-
-        def fits(index: int) -> bool:
-            plans[index] = self.fitting(vary(values[index]))
-            return plans[index] is not None
-
-        first = bisect_left(values, True, key=lambda value: _might_fit(vary(value)))
-        first = _boundary(lambda index: self._leanest_fits(vary(values[index])), first, len(values))
-        first = _boundary(fits, first, len(values))
-        return (values[first], plan) if (plan := plans.get(first)) else None
-
-    def most_context(self, setup: Setup, most_tokens: int) -> int:
-        """In whole pages; 0 if not even one fits."""
+    def most_context(self, most_tokens: int) -> int:
+        """In whole pages; 0 if not even one fits. Full plans confirm it, as it leaves no byte to spare."""
         contexts = range(most_tokens // PAGE_TOKENS * PAGE_TOKENS, 0, -PAGE_TOKENS)
-        found = self.first_fitting(contexts, lambda context: setup.asking(context=context))
-        return found[0] if found else 0
+        guess = self.first_fitting(contexts, lambda context: self.setup.asking(context=context))
+        if guess is None:
+            return 0
+        first = _boundary(
+            lambda index: bool(self.fitting(self.setup.asking(context=contexts[index]))),
+            contexts.index(guess),
+            len(contexts),
+        )
+        return contexts[first] if first < len(contexts) else 0
 
     def most_users(self, context: int, most_users: int) -> int:
         """Requests at once, each with KV for all of `context`."""
-        found = self.first_fitting(
-            range(most_users, 0, -1),
-            lambda users: self.setup.asking(context=context, parallel=users, kv_tokens=None),
-        )
-        return found[0] if found else 0
+        setup = self.setup.asking(context=context, kv_tokens=None)
+        return self.first_fitting(range(most_users, 0, -1), lambda users: setup.asking(parallel=users)) or 0
 
-    def _leanest_fits(self, setup: Setup) -> bool:
-        """One search, with the smallest chunk and no helping GPU, where a plan takes dozens."""
+    def _fits(self, setup: Setup) -> bool:
+        """A plan fits if its leanest setting does, and that takes one search where a plan takes dozens."""
         request = setup.request
         if not _might_fit(setup):
             return False
-        limits = replace(
-            self.plan.limits,
-            context=request.context or self.plan.context,
-            parallel=request.parallel,
+        limits = Limits(
+            request.context or self.plan.context,
+            request.parallel,
+            chunk=max(min(CHUNKS), request.parallel),
+            threads=self.plan.limits.threads,
             kv_type=request.kv_type,
             kv_tokens=request.kv_tokens,
-            chunk=max(min(CHUNKS), request.parallel),
-            stream_from=None,
-            stream_device=None,
-            expert_cache_bytes=0,
-            expert_cache_device=None,
         )
-        costs = cost_model(setup.spec, setup.hardware, limits.threads)
         budgets, workload = request.budgets(setup.hardware), Workload.typical(limits.context)
+        costs = cost_model(setup.spec, setup.hardware, limits.threads)
         choice = search(costs, budgets, [limits], workload, request.gpu_layers)
-        return choice is not None and not choice.missing_ram_bytes
+        if choice is None or not allocate(setup.spec, choice.limits, choice.placement, budgets).fits:
+            return False
+        # Of a plan's extras, only a draft that the user named is kept when there is no room.
+        return not (request.drafting and request.drafting.required) or self.planned(setup).fits
 
 
 def speeds(plan: Plan) -> Prediction:

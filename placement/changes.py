@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from placement.capacity import Setup, speeds
 from placement.plan import CPU, Plan
+from placement.request import Drafting
 from placement.spec import ModelSpec
 from probes.hardware import Gpu, Holder
 from probes.units import format_bytes
@@ -76,6 +77,10 @@ def gpu_layers(setup: Setup, layers: int) -> Change:
 
 def free_placement(setup: Setup) -> Change:
     return Change(setup.asking(gpu_layers=None), "Let the planner place the parts", ("--gpu-layers", "auto"))
+
+
+def no_draft_model(setup: Setup) -> Change:
+    return Change(setup.asking(drafting=Drafting()), "Do without the draft model", ("--draft", "lookup"))
 
 
 def context(setup: Setup, tokens: int) -> Change:

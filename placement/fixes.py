@@ -42,7 +42,7 @@ def _single_fixes(
 ) -> Iterator[Suggestion]:
     def mildest(change: Callable[[Setup, Value], Change], values: Sequence[Value]) -> list[Suggestion]:
         found = trials.first_fitting(values, lambda value: change(setup, value).setup)
-        return [Suggestion(change(setup, found[0]), found[1])] if found else []
+        return [] if found is None else tried(change(setup, found))
 
     def tried(*candidates: Change) -> list[Suggestion]:
         return [Suggestion(change, plan) for change in candidates if (plan := trials.fitting(change.setup))]
@@ -52,6 +52,8 @@ def _single_fixes(
         yield from tried(*_most_gpu_layers(trials, setup))
     if request.gpu_layers is not None and hardware.gpus:
         yield from tried(changes.free_placement(setup))
+    if request.drafting and request.drafting.required:
+        yield from tried(changes.no_draft_model(setup))
     yield from mildest(changes.parallel, range(request.parallel - 1, 0, -1))
     yield from mildest(changes.context, shorter_contexts(request.context or 0))
     yield from tried(*changes.closings(setup, ram_holders))
@@ -93,6 +95,7 @@ def _concessions(setup: Setup) -> Iterator[Change]:
     request, conceded = setup.request, None
     steps: list[tuple[bool, Callable[[Setup], Change]]] = [
         (request.gpu_layers is not None and bool(setup.hardware.gpus), changes.free_placement),
+        (bool(request.drafting and request.drafting.required), changes.no_draft_model),
         (request.parallel > 1, partial(changes.parallel, users=1)),
         (request.reserve_bytes > 0, changes.no_reserve),
         ((request.context or 0) > 2048, partial(changes.context, tokens=2048)),

@@ -83,7 +83,7 @@ def _context_that_stays_in_vram(trials: Trials) -> Iterator[Change]:
     whole = setup.asking(gpu_layers=len(setup.spec.layers) + 1)
     contexts = [tokens for tokens in shorter_contexts(trials.plan.context) if tokens >= LEAST_CONTEXT]
     if found := trials.first_fitting(contexts, lambda tokens: whole.asking(context=tokens)):
-        change = changes.context(setup, found[0])
+        change = changes.context(setup, found)
         yield replace(change, summary=f"{change.summary}, so that all of it fits in VRAM")
 
 
@@ -95,7 +95,7 @@ def _hardware_changes(trials: Trials, first_card: Gpu) -> Iterator[Change]:
     if trials.plan.fits:
         yield changes.faster_ram(setup, FASTER_RAM)
     elif found := trials.first_fitting(RAM_STEPS_GIB, lambda gib: changes.more_ram(setup, gib).setup):
-        yield changes.more_ram(setup, found[0])
+        yield changes.more_ram(setup, found)
     if any(gpu.unified_memory for gpu in gpus):
         return
     if len(gpus) < 2:

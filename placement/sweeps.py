@@ -57,8 +57,8 @@ def _by_gpu_layers(trials: Trials) -> Iterator[Point]:
     # The most that the cards hold is the point of interest. RAM is set aside to find it.
     roomy = changes.more_ram(setup, 1 << 20).setup.asking(ram_bytes=None)
     if found := trials.first_fitting(range(most, 0, -1), lambda layers: roomy.asking(gpu_layers=layers)):
-        counts = {round(found[0] * step / LAYER_STEPS) for step in range(LAYER_STEPS + 1)}
-        counts.add(min(found[0] + 1, most))
+        counts = {round(found * step / LAYER_STEPS) for step in range(LAYER_STEPS + 1)}
+        counts.add(min(found + 1, most))
     for layers in (*counts, None):
         if layers != asked:
             yield Point(layers, trials.planned(setup.asking(gpu_layers=layers)))

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from rich.console import Group
 from rich.constrain import Constrain
 from rich.live import Live
+from rich.segment import SegmentLines
 from rich.text import Text
 
 from offload.answer import Usage
@@ -112,9 +113,11 @@ class _Screen:
         if wrapped and last.endswith(" ") and not self._unfinished.endswith(" "):
             self._unfinished += " "
         lines = [Text(finished)] * bool(newline) + wrapped
-        self._live.update(Group(Text(self._unfinished), Text(), self._panel), refresh=not lines)
-        if lines:
-            stderr.print(Group(*lines))
+        below = stderr.render_lines(Group(Text(self._unfinished), Text(), self._panel), pad=False)
+        with stderr:  # one write, so that nothing flickers
+            self._live.update(SegmentLines(below, new_lines=True), refresh=True)
+            if lines:
+                stderr.print(Group(*lines))
 
 
 def _print(text: str) -> None:

@@ -44,7 +44,7 @@ def test_values_are_read_as_people_type_them(name, given, meant):
         ),
         *(("vram", value) for value in ("6", "-1GB", "six", 6.5, -1, "9" * 40 + "GB")),
         ("gpu_layers", -1),
-        ("gpu_layers", "10"),
+        ("gpu_layers", "ten"),
         ("kv_type", "q5"),
         ("parallel", 0),
         ("threads", 0),

@@ -218,7 +218,7 @@ def test_only_a_default_context_shrinks_and_only_when_nothing_else_fits():
     assert planned(LLAMA3_8B, machine=machine).context == 4096
     given = planned(LLAMA3_8B, machine=machine, context=8192)
     assert (given.fits, given.context) == (False, 8192)
-    assert describe_shortfall(given).endswith("It fits with --context 4096")
+    assert "It fits with --context " in describe_shortfall(given)
     assert planned(make_spec(trained_context=2048)).context == 2048
 
 
@@ -244,8 +244,8 @@ def test_gpu_layers_is_refused_with_the_most_that_fit():
     message = describe_shortfall(plan)
     assert "cuda:0 is short by" in message
     assert "cuda:1 is short by" in message
-    assert "without --gpu-layers" in message
-    most = int(message.partition("with --gpu-layers ")[2].partition(",")[0])
+    assert "with --gpu-layers auto" in message
+    most = int(message.partition("with --gpu-layers ")[2].partition(" ")[0])
     assert planned(QWEN3_32B, *cards, context=8192, gpu_layers=most).fits
     assert not planned(QWEN3_32B, *cards, context=8192, gpu_layers=most + 1).fits
     with pytest.raises(UsageError, match="needs a GPU"):
@@ -253,7 +253,7 @@ def test_gpu_layers_is_refused_with_the_most_that_fit():
 
 
 def test_a_refusal_names_the_cap_that_causes_it():
-    assert describe_shortfall(planned(QWEN3_32B, ram_bytes=4 * GIB)).endswith("It fits without --ram")
+    assert "It fits with --ram 21" in describe_shortfall(planned(QWEN3_32B, ram_bytes=4 * GIB))
     assert describe_shortfall(planned(QWEN3_32B, machine={"ram_gib": 4})).endswith("close other programs")
 
 

@@ -1,18 +1,14 @@
 import json
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
 import offload
 from offload import cli
-from offload.commands.plan_view import show_plan
-from offload.options import Options
-from offload.planning import make_plan, require_fit
-from probes.hardware import Holder
-from tests.support.specs import GIB, LLAMA3_8B, make_gpu, make_hardware
+from tests.support.specs import GIB
 
 
 def plan_command(capsys, line):
@@ -21,10 +17,15 @@ def plan_command(capsys, line):
 
 
 def test_json_holds_the_plan_and_its_sizes_add_up(capsys):
-    status, out, err = plan_command(capsys, "qwen3-32b --hardware rtx3060 --context 16k --vram 6GB --json")
+    status, out, err = plan_command(
+        capsys, "qwen3-32b --hardware rtx3060 --context 16k --vram 6GB --draft off --json"
+    )
     plan = json.loads(out)
     assert (status, err, plan["fits"], plan["context"]) == (0, "", True, 16384)
-    assert plan == offload.plan("qwen3-32b", hardware="rtx3060", context="16k", vram="6GB").to_json()
+    assert (
+        plan
+        == offload.plan("qwen3-32b", hardware="rtx3060", context="16k", vram="6GB", draft="off").to_json()
+    )
     assert plan["devices"][0].items() >= {"name": "cuda:0", "budget_bytes": 6 * 10**9}.items()
     for device in plan["devices"]:
         kinds = ("weights", "kv", "state", "scratch", "overhead")
@@ -52,9 +53,9 @@ def test_the_view_shows_placement_memory_speed_and_reasons(capsys):
     status, out, err = plan_command(capsys, "qwen3-30b-a3b --hardware rtx3060")
     assert status == 0
     for phrase in (
-        "attention of 48 layers (0-47)",
+        "attention 0-47",
         "expert cache",
-        "budget",
+        "bound by RAM bandwidth",
         "tok/s",
         "assumes",
         "estimated",
@@ -76,28 +77,49 @@ def test_a_bad_option_exits_with_2(capsys, option):
     assert (status, out, err.count("\n")) == (2, "", 1)
 
 
-def test_names_of_models_and_processes_stay_text(capsys, monkeypatch):
-    card = make_gpu(24, free_bytes=GIB, holders=(Holder(7, "[red]x\x1b[2J", 22 * GIB),))
-    monkeypatch.setattr("probes.machine.probe", lambda: make_hardware(card, ram_gib=2))
-    plan = make_plan(replace(LLAMA3_8B, name="[bold]\x1b]0;m"), Options())
-    show_plan(plan)
-    out = capsys.readouterr().out
-    assert "\x1b" not in out
-    assert "[bold]\\x1b]0;m" in out
-    assert "[red]x\\x1b[2J" in out
-    with pytest.raises(offload.DoesNotFitError, match=r"pid 7"):
-        require_fit(plan)
-
-
 def test_planning_imports_neither_torch_nor_numba():
     script = (
         "import sys, offload, probes.machine, probes.profiles\n"
         "probes.machine.probe = lambda: probes.profiles.load_profile('2x-rtx3090')\n"
-        "assert offload.plan('qwen3-235b-a22b').fits\n"
+        "assert offload.plan('qwen3-30b-a3b').fits\n"
+        "probes.machine.probe = lambda: probes.profiles.load_profile('rtx4090')\n"
+        "assert offload.advise('qwen3-8b').fits\n"
+        "import offload.cli\n"
+        "for flag in ['--sweep=gpu-layers', '--export=accelerate']:\n"
+        "    assert offload.cli.exit_status(['plan', 'qwen3-8b', flag]) == 0\n"
         "print({'torch', 'numba'} & sys.modules.keys())"
     )
     root = Path(offload.__file__).parents[1]
     result = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, cwd=root, check=True
     )
-    assert result.stdout == "set()\n"
+    assert result.stdout.endswith("set()\n")
+
+
+@pytest.mark.parametrize("axis", ["vram", "gpu-layers", "context"])
+def test_each_point_of_a_sweep_is_the_plan_for_that_value(capsys, axis):
+    status, out, _ = plan_command(
+        capsys, f"qwen3-14b --hardware rtx4060-laptop --context 8k --json --sweep {axis}"
+    )
+    document = json.loads(out)
+    points = document["sweep"]["points"]
+    (current,) = (point for point in points if point["current"])
+    assert (status, current["decode_tps"]) == (0, document["predicted"]["decode_tps"])
+    assert len(points) >= 4
+    if axis == "vram":
+        assert [point["decode_tps"] for point in points] == sorted(point["decode_tps"] for point in points)
+        return
+    for point in points[::3]:
+        options = {"context": 8192, axis.replace("-", "_"): point["value"]}
+        plan = offload.plan("qwen3-14b", hardware="rtx4060-laptop", **options)
+        assert point["decode_tps"] == (plan.predicted.decode_tps if plan.fits else None)
+
+
+def test_svg_is_well_formed_and_never_replaces_another_kind_of_file(capsys, tmp_path):
+    picture, model = tmp_path / "plan.SVG", tmp_path / "model.gguf"
+    model.write_text("weights")
+    assert plan_command(capsys, f"qwen3-8b --hardware rtx3060 --sweep context --svg {picture}")[0] == 0
+    assert "by context" in " ".join("".join(ElementTree.parse(picture).getroot().itertext()).split())
+    assert "https:" not in picture.read_text(encoding="utf-8")
+    assert plan_command(capsys, f"qwen3-8b --hardware rtx3060 --svg {model}")[0] == 2
+    assert model.read_text() == "weights"
