@@ -15,6 +15,7 @@ from runtime.text.vocabulary import Vocabulary
 # Unicode noncharacters. Put inside a control token's text, they keep it from being matched; the normalizer,
 # which runs after that matching, takes them out again.
 _BREAK = "\ufdd0\ufde7\ufdd9"
+_LONG_CHARACTERS = 20_000  # about 10 ms of tokenizing
 
 
 class Tokenizer:
@@ -35,7 +36,10 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise UsageError(f"the text is not valid Unicode at character {error.start}; use UTF-8") from None
-        ids = self._backend.encode(text, add_special_tokens=False).ids
+        if len(text) < _LONG_CHARACTERS:
+            ids = self._backend.encode(text, add_special_tokens=False).ids
+        else:  # only a batch lets other threads run meanwhile, but it starts a pool of its own
+            ids = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return [*self._with_prefix(ids), *self._vocabulary.suffix] if add_special else ids
 
     def encode_chat(
