@@ -25,14 +25,15 @@ from bench.peer import Peer
 from bench.rounds import Rounds, alternate, rate
 from bench.text import PROSE
 
-USERS, PROMPT_TOKENS, NEW_TOKENS, LONG_PROMPT_TOKENS = 8, 128, 64, 4000
+USERS, PROMPT_TOKENS, NEW_TOKENS, LONG_PROMPT_TOKENS = 8, 128, 32, 4000
 CONTEXT = 8192
 
 
 @contextmanager
 def server(path: Path, threads: int) -> Iterator[httpx.Client]:
     command = [sys.executable, "-m", "offload", "serve", str(path), "--port=0", f"--threads={threads}"]
-    with subprocess.Popen([*command, f"--context={CONTEXT}"], stderr=subprocess.PIPE, text=True) as process:
+    command += [f"--context={CONTEXT}", "--draft=off"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             url = next(found[0] for line in process.stderr if (found := re.search(r"http://\S+", line)))
             with httpx.Client(base_url=url, timeout=None, trust_env=False) as client:
@@ -157,7 +158,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=["stream", "users", "pause"])
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
-    with offload.load(given.model, context=512) as model:
+    with offload.load(given.model, context=512, draft="off") as model:
         threads, text = model.plan.limits.threads, model.tokenize(PROSE)
         with server(given.model, threads) as client:
             list(token_times(client, text[:16], 2))

@@ -39,14 +39,15 @@ class Fields(BaseModel):
             if value is not None and name not in cls.ignored and value != cls.neutral.get(name)
         }
         names = {field.alias or name for name, field in cls.model_fields.items()}
-        if cls.model_config.get("extra") == "forbid" and (unknown := kept.keys() - names):
-            name = printable(min(unknown))
+        is_closed = cls.model_config.get("extra") == "forbid"
+        if refused := kept.keys() - names if is_closed else kept.keys() & cls.neutral.keys():
+            name = printable(min(refused))
             raise ApiError(400, f"{name} is not supported; leave it out", name, "unsupported_parameter")
         return kept
 
 
 class Annotations(Fields):
-    """For messages and tools, on which clients keep notes of their own."""
+    """Unknown fields are dropped, as by the API's own server. Clients keep notes of their own in them."""
 
     model_config = ConfigDict(extra="ignore")
 

@@ -71,16 +71,15 @@ class ChatStyle:
     def prompt(self, request: ChatRequest) -> Prompt:
         tokens = self._tokens(request)
         reasoning = self._reasoning_after(tokens)
-        if reasoning == "open" and request.effort is False:  # the template has no switch
-            tokens, reasoning = tokens + self._model.tokenize(self._style.reasoning.close), "closed"
+        if request.effort is False:
+            if reasoning == "open":  # the template has no switch
+                tokens += self._model.tokenize(self._style.reasoning.close)
+            reasoning = "closed"
         schemas = {tool.function.name: tool.function.parameters for tool in request.tools}
         grammar = self._grammar(request, schemas, reasoning)
         return Prompt(tokens, grammar, self._style, schemas, reasoning == "open", request.several_calls)
 
     def _tokens(self, request: ChatRequest) -> list[int]:
-        for index, message in enumerate(request.messages):
-            if message.content is None and message.role in ("system", "developer", "user"):
-                raise UsageError(f"messages[{index}] has no content")
         turns = list(histories.template_turns(request.messages, "developer" in self._template))
         tools = _plain_tools(request.tools)
         if not self._shows_calls:

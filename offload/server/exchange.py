@@ -109,10 +109,8 @@ class Exchange(Response, Generic[Body]):
 
 
 def _unless_cancelled(documents: Iterator[Document], job: Job) -> Iterator[Document]:
-    """An answer that was cut off must not look finished. A client that has gone never sees this error."""
     for document in documents:
-        if job.cancelled:
-            raise ApiError(503, "the server is shutting down")
+        job.check()
         yield document
 
 

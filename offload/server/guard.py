@@ -20,7 +20,7 @@ class Access:
 
     def refusal(self, method: str, path: str, headers: Headers) -> ApiError | None:
         host, origin = headers.get("host", ""), headers.get("origin")
-        if self.hosts is not None and not (is_loopback(name := _host_name(host)) or name in self.hosts):
+        if self.hosts is not None and not (is_loopback(name := host_name(host)) or name in self.hosts):
             return ApiError(403, "this Host header is not allowed; start the server with --allow-host NAME")
         if origin is not None and origin.lower() not in {f"http://{host.lower()}", *self.origins}:
             return ApiError(403, "this origin is not allowed; start the server with --allow-origin ORIGIN")
@@ -48,7 +48,7 @@ def is_loopback(name: str) -> bool:
     return name == "localhost"
 
 
-def _host_name(header: str) -> str:
+def host_name(header: str) -> str:
     with suppress(ValueError):
         parts = urlsplit(f"//{header}")
         if parts.netloc == header and parts.username is None:

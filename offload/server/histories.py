@@ -10,6 +10,8 @@ from offload.server.chat_fields import Message
 from offload.server.formats import Format
 
 Turn = dict[str, Any]
+# Without it, a model that was never trained on results makes the same call again.
+_AFTER_RESULTS = "That is the result of your call. Use it to answer me in plain text."
 
 
 def template_turns(messages: Sequence[Message], knows_developer: bool) -> Iterator[Turn]:
@@ -58,9 +60,13 @@ def with_results_from_user(turns: Sequence[Turn]) -> list[Turn]:
         if turn["role"] != "tool":
             merged.append(turn)
             continue
-        earlier = [merged.pop()["content"]] if merged and merged[-1]["role"] == "user" else []
+        earlier = (
+            [merged.pop()["content"].removesuffix(f"\n{_AFTER_RESULTS}")]
+            if merged and merged[-1]["role"] == "user"
+            else []
+        )
         result = f"<tool_response>\n{turn['content']}\n</tool_response>"
-        merged.append({"role": "user", "content": "\n".join([*earlier, result])})
+        merged.append({"role": "user", "content": "\n".join([*earlier, result, _AFTER_RESULTS])})
     return merged
 
 

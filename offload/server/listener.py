@@ -5,7 +5,7 @@ import os
 import socket
 from collections.abc import Iterable
 
-from offload.server.guard import Access, is_loopback
+from offload.server.guard import Access, host_name, is_loopback
 from probes.errors import OffloadError, UsageError
 
 
@@ -42,7 +42,7 @@ def bind(
             else "check --host and --port"
         )
         raise OffloadError(f"cannot listen on {host} port {port}: {error.strerror}; {fix}") from None
-    names = frozenset(name.strip().lower() for name in (host, *hosts))
+    names = frozenset(host_name(name.strip().split("://")[-1].rstrip("/")) for name in (host, *hosts)) - {""}
     return listener, Access(api_key, names if is_local else None, allowed)
 
 

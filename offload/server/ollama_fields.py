@@ -40,9 +40,7 @@ class Options(Fields):
     stop: Items[str] | None = None
 
 
-class Generation(Fields):
-    ignored = frozenset({"keep_alive", "truncate", "shift"})  # the model stays, and nothing is ever cut
-
+class Generation(Annotations):
     model: str = ""  # there is only one
     stream: bool = True
     options: Options = Options()

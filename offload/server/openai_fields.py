@@ -111,6 +111,9 @@ class ChatFields(Generation):
         }
 
     def chat_request(self) -> ChatRequest:
+        for index, message in enumerate(self.messages):
+            if message.content is None and message.role != "assistant":
+                raise ApiError(400, f"messages[{index}] has no content", f"messages[{index}].content")
         choice, must_call = self.tool_choice, []
         if isinstance(choice, ChosenTool):
             must_call = [choice.function.name]

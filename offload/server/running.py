@@ -2,8 +2,11 @@
 
 import asyncio
 import logging
+import math
 import signal
 import socket
+import time
+from types import FrameType
 
 import uvicorn
 
@@ -22,14 +25,24 @@ class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, service: Service, drain_seconds: int):
         super().__init__(config)
         self._service, self._drain_seconds = service, drain_seconds
+        self._deadline = math.inf  # for unfinished answers
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit and sig == signal.SIGINT:  # uvicorn would drop the connections, with tracebacks
+            self._deadline = 0
+        else:
+            self._deadline = min(self._deadline, time.monotonic() + self._drain_seconds)
+            super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if count := len(self._service.jobs):
             log.info(
                 f"Stopping; unfinished requests ({count}) have {self._drain_seconds} s. Ctrl-C ends them."
             )
-        asyncio.get_running_loop().call_later(self._drain_seconds, self.cancel_jobs)
-        await super().shutdown(sockets)
+        closing = asyncio.create_task(super().shutdown(sockets))
+        while not (await asyncio.wait([closing], timeout=0.1))[0]:
+            if time.monotonic() >= self._deadline:
+                self.cancel_jobs()
 
     def cancel_jobs(self) -> None:
         for job in self._service.jobs:

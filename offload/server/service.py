@@ -20,19 +20,23 @@ class Job:
     def __init__(self, model: Model):
         self._model, self._lock = model, threading.Lock()
         self.answers: list[Answer] = []
-        self.cancelled = False
+        self._cancelled = False
 
     def generate(self, prompt: str | Iterable[int], **options: Any) -> Answer:
         answer = self._model.generate(prompt, **options)
         with self._lock:
             self.answers.append(answer)
-            if self.cancelled:
-                answer.cancel()
+            self.check()
         return answer
+
+    def check(self) -> None:
+        """An answer that was cut off must not look finished. A client that has gone never sees this error."""
+        if self._cancelled:
+            raise ApiError(503, "the server is shutting down")
 
     def cancel(self) -> None:
         with self._lock:
-            self.cancelled = True
+            self._cancelled = True
             for answer in self.answers:
                 answer.cancel()
 

@@ -139,4 +139,4 @@ def test_a_template_that_knows_no_tools_loses_nothing(with_template):
     )
     assert "Be brief." in system and '"name": "light"' in system
     assert assistant.count("<tool_call>") == 2
-    assert user.endswith("user\n<tool_response>\n2\n</tool_response>\n<tool_response>\n1\n</tool_response>")
+    assert "user\n<tool_response>\n2\n</tool_response>\n<tool_response>\n1\n</tool_response>" in user

@@ -32,6 +32,13 @@ def test_raw_prompts_and_context(server):
     assert second.prompt_eval_count == len(first.context) + first.prompt_eval_count
 
 
+def test_an_empty_message_and_a_client_s_own_fields_are_accepted(server):
+    messages = [{"role": "system", "content": ""}, *HELLO]  # the client leaves empty content out
+    assert server.ollama.chat("tiny", messages, options=GREEDY, keep_alive="5m").eval_count == 12
+    body = {"messages": HELLO, "options": GREEDY, "stream": False, "chat_id": "a"}
+    assert server.http.post("/api/chat", json=body).json()["eval_count"] == 12
+
+
 def test_format(server):
     reply = server.ollama.chat("tiny", HELLO, format={"type": "array", "items": {"enum": [1]}, "maxItems": 2})
     assert json.loads(reply.message.content) in ([], [1], [1, 1]) and reply.done_reason == "stop"

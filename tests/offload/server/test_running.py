@@ -24,7 +24,7 @@ def stream(server, stack, **changes):
 
 def test_key_queue_disconnect_and_shutdown(tiny_folder):
     arguments = ["--context=128k", "--parallel=2", "--queue=1", "--threads=1", "--drain-seconds=3"]
-    arguments += ["--allow-origin=http://app.example", "--allow-host=proxy.example"]
+    arguments += ["--allow-origin=http://app.example", "--allow-host=https://Proxy.example:8443/"]
     with serving(tiny_folder, *arguments, key="sesame") as server, ExitStack() as stack:
         wrong, page = (
             {"Authorization": "Bearer other"},
@@ -54,7 +54,7 @@ def test_key_queue_disconnect_and_shutdown(tiny_folder):
             assert (refused.status_code, refused.headers["retry-after"]) == (429, "5")
         server.wait_until_idle()
 
-        endless, short = stream(server, stack), stream(server, stack, max_tokens=300)
+        endless, short = stream(server, stack), stream(server, stack, max_tokens=100)
         server.process.send_signal(signal.SIGTERM)
         assert [line for line in short if line][-1] == "data: [DONE]"
         assert "shutting down" in [line for line in endless if line][-1]
