@@ -3,7 +3,7 @@
 python -m bench.compare MODEL.gguf [MORE.gguf ...] [--work prefill:512 pass:8 decode decode@4096]
 
 prefill:N reads a prompt of N tokens, pass:N runs N tokens in a step, and @D starts after D cached tokens.
-The peer runs with flash attention on and off in every round, and the faster setting counts. offload's times
+The peer starts with flash attention both on and off, and the faster setting goes on. offload's times
 include sampling and text; the peer's do not. "Of the limit" compares decode's bytes with a plain read of RAM,
 and the arithmetic of a floating-point prefill with a product that stays in cache, in the same rounds.
 """
@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import offload
 from bench.peer import Peer
-from bench.rounds import alternate, rate
+from bench.rounds import Rounds, alternate, rate
 from bench.text import PROSE
 from placement.spec import EMBEDDING, HEAD, ModelSpec, tensors_of
 from probes.cpu_speed import ReadMeter, measure_core_gflops
@@ -107,8 +107,12 @@ def compare(path: Path, works: list[Work], rounds: int, threads: int | None, met
                 contestants["limit"] = partial(
                     lambda size: threads * measure_core_gflops() * 1e9 / size, operations
                 )
-            result = alternate(contestants, rounds * (1 if work.kind == "prefill" else 3))
-            best = max("peer0", "peer1", key=result.rate)
+            scale = 1 if work.kind == "prefill" else 3
+            trial = alternate(contestants, scale)
+            slower, best = sorted(("peer0", "peer1"), key=trial.rate)
+            del contestants[slower]
+            rest = alternate(contestants, (rounds - 1) * scale)
+            result = Rounds({name: trial.rates[name] + rates for name, rates in rest.rates.items()})
             ratios = result.ratios("ours", best)
             limit = f"{result.ratio('ours', 'limit'):.0%}" if "limit" in contestants else ""
             print(

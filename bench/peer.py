@@ -10,14 +10,14 @@ from bench.rounds import rate
 
 
 class Peer:
-    def __init__(self, path: Path, context: int, threads: int, flash_attention: bool, **options: object):
+    def __init__(self, path: Path, context: int, threads: int, flash: bool, **options: object):
         self.llama = llama_cpp.Llama(
             str(path), n_ctx=context, n_threads=threads, n_threads_batch=threads,
-            flash_attn=flash_attention, verbose=False, **options,
+            flash_attn=flash, verbose=False, **options,
         )  # fmt: skip
 
     def feed(self, tokens: Sequence[int], depth: int, step: int) -> float:
-        """Tokens a second for `tokens`, `step` at a time, after the first `depth` already fed. No sampling."""
+        """Tokens a second for `tokens`, `step` at a time, after `depth` already fed. No sampling."""
         self.llama.n_tokens = depth
         steps = [tokens[first : first + step] for first in range(0, len(tokens), step)]
         return rate(len(tokens), lambda: [self.llama.eval(some) for some in steps])
