@@ -65,7 +65,7 @@ PROMPTS = {
     "code: words": "Write a JavaScript function that returns the ten most common words of a text.",
     "editing: letter": f"Correct the spelling and grammar, and give the whole letter again.\n\n{_LETTER}",
     "editing: rename": f"Rename `data` to `orders` and show the function.\n\n```python\n{_FUNCTION}\n```",
-    "editing: settings": f"Change the port to 9090 and show the whole file.\n\n```json\n{_SETTINGS}\n```",
+    "editing: settings": f"```json\n{_SETTINGS}\n```\n\nRewrite this JSON with the port set to 9090.",
     "summary: report": f"{_REPORT}\n\nSummarize this report in one paragraph.",
     "summary: meeting": f"{_MEETING}\n\nSummarize this meeting and list who does what.",
 }

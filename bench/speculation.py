@@ -3,6 +3,7 @@
 python -m bench.speculation MODEL.gguf --draft SMALL.gguf [--temperature 0.7] [--only editing] [--no-peer]
 python -m bench.speculation MODEL.gguf --turn 4000
 
+The answers to a prompt are made side by side, a few tokens of each in turn.
 Decode is timed from the first token to the last, sampling included, on both sides. The peer gets the same
 prompt tokens and sampling settings, and runs with and without flash attention; the faster setting counts.
 Every answer of offload is compared with its plain one.
@@ -10,10 +11,10 @@ Every answer of offload is compared with its plain one.
 
 import argparse
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -26,6 +27,8 @@ from bench.rounds import alternate
 from bench.text import PROSE
 
 CONTEXT = 1024
+ROUND_TOKENS = 12
+SAMPLING = {"seed": 1, "top_k": 0, "top_p": 1, "min_p": 0}
 RATIOS = {
     "Lookup / plain": ("lookup", "plain"),
     "Draft / plain": ("draft", "plain"),
@@ -34,74 +37,74 @@ RATIOS = {
 }
 
 
-def ours(model: offload.Model, prompt: list[int], answers: list, **options: object) -> float:
-    answer = model.generate(prompt, seed=1, top_k=0, top_p=1, min_p=0, **options)
-    answers.append(([piece.token for piece in answer], answer.usage))
-    assert answers[-1][0] == answers[0][0], "speculation changed the answer"
-    return answer.usage.decode_tps
+class Stream:
+    """An answer that is made a few tokens at a time."""
+
+    def __init__(self, tokens: Iterator[int]):
+        self._source, self.tokens, self._seconds = tokens, [next(tokens)], 0.0
+
+    def advance(self) -> float:
+        """Returns the rate so far."""
+        start = time.perf_counter()
+        self.tokens += islice(self._source, ROUND_TOKENS)
+        self._seconds += time.perf_counter() - start
+        return (len(self.tokens) - 1) / self._seconds
+
+
+def race(sources: dict[str, Iterator[int]], tokens: int) -> tuple[dict[str, float], dict[str, list[int]]]:
+    streams = {name: Stream(source) for name, source in sources.items()}
+    result = alternate({name: stream.advance for name, stream in streams.items()}, -(-tokens // ROUND_TOKENS))
+    return {name: it[-1] for name, it in result.rates.items()}, {
+        name: it.tokens for name, it in streams.items()
+    }
 
 
 def theirs(
-    peer: Peer, prompt: list[int], stops: frozenset[int], max_tokens: int, temperature: float
-) -> float:
-    peer.llama.set_seed(1)
-    times = []
-    for token in islice(peer.llama.generate(prompt, top_k=0, top_p=1, min_p=0, temp=temperature), max_tokens):
-        times.append(time.perf_counter())
-        if token in stops:
-            break
-    return (len(times) - 1) / (times[-1] - times[0])
+    peer: Peer, prompt: list[int], stops: frozenset[int], tokens: int, temperature: float
+) -> Iterator[int]:
+    peer.llama.set_seed(SAMPLING["seed"])
+    made = peer.llama.generate(prompt, top_k=0, top_p=1, min_p=0, temp=temperature)
+    return islice(takewhile(lambda token: token not in stops, made), tokens)
 
 
-def faster_peer(stack: ExitStack, make: Callable[[bool], Peer], prompt: list[int]) -> Peer:
-    peers = {str(flash): stack.enter_context(closing(make(flash))) for flash in (False, True)}
-    trials = {name: partial(theirs, peer, prompt, frozenset(), 8, 0) for name, peer in peers.items()}
-    return peers[max(peers, key=alternate(trials, 3).rate)]
+def open_peers(path: Path, threads: int, prompt: list[int], stack: ExitStack) -> dict[str, Peer]:
+    make = partial(Peer, path, CONTEXT, threads)
+    peers = {name: stack.enter_context(closing(make(name == "flash"))) for name in ("plain", "flash")}
+    rates, _ = race({name: theirs(peer, prompt, frozenset(), 17, 0) for name, peer in peers.items()}, 16)
+    faster = max(rates, key=rates.get)
+    lookup = LlamaPromptLookupDecoding(num_pred_tokens=2)  # what its README suggests for a CPU
+    with_lookup = make(faster == "flash", draft_model=lookup, logits_all=True)
+    return {"peer": peers[faster], "peer lookup": stack.enter_context(closing(with_lookup))}
 
 
 def decode(given: argparse.Namespace, stack: ExitStack) -> None:
     load = partial(offload.load, given.model, context=CONTEXT, gpu_layers=0)
-    models = {
-        name: stack.enter_context(load(draft=it))
-        for name, it in (("lookup", "lookup"), ("draft", given.draft))
-    }
-    model, peers = models["draft"], {}
+    drafts = {"plain": "off", "lookup": "lookup", "draft": given.draft}
+    models = {name: stack.enter_context(load(draft=draft)) for name, draft in drafts.items()}
+    model, stops = models["plain"], models["plain"].tokenizer.stop_tokens
     prompts = {name: model.chat_tokens([{"role": "user", "content": text}]) for name, text in PROMPTS.items()}
-    if not given.no_peer:
-        make = partial(Peer, given.model, CONTEXT, model.plan.limits.threads)
-        peers["peer"] = faster_peer(stack, make, next(iter(prompts.values())))
-        flash = peers["peer"].llama.context_params.flash_attn_type == 1
-        lookup = LlamaPromptLookupDecoding(num_pred_tokens=2)  # its README's setting for a CPU
-        peers["peer lookup"] = stack.enter_context(closing(make(flash, draft_model=lookup, logits_all=True)))
+    threads, trial = model.plan.limits.threads, next(iter(prompts.values()))
+    peers = {} if given.no_peer else open_peers(given.model, threads, trial, stack)
     ratios = {title: [] for title, pair in RATIOS.items() if peers or pair[1] == "plain"}
-    print(
-        "| Prompt | Plain, tok/s | Guesses right | "
-        + " | ".join(ratios)
-        + " |\n"
-        + "|---" * (3 + len(ratios))
-        + "|"
-    )
-    settings = {"max_tokens": given.tokens, "temperature": given.temperature}
-    for name, prompt in prompts.items():
-        if not name.startswith(tuple(given.only)):
-            continue
-        answers, stops = [], model.tokenizer.stop_tokens
-        contestants = {
-            "lookup": partial(ours, models["lookup"], prompt, answers, **settings),
-            "plain": partial(ours, model, prompt, answers, speculate=False, **settings),
-            "draft": partial(ours, model, prompt, answers, **settings),
-        } | {key: partial(theirs, peer, prompt, stops, **settings) for key, peer in peers.items()}
-        result, usage = alternate(contestants, given.rounds), answers[2][1]
+    print_row("Prompt", "Plain, tok/s", "Guesses right", *ratios)
+    print_row(*["---"] * (3 + len(ratios)))
+    for name in filter(lambda name: name.startswith(tuple(given.only)), prompts):
+        settings = SAMPLING | {"max_tokens": given.tokens, "temperature": given.temperature}
+        answers = {key: each.generate(prompts[name], **settings) for key, each in models.items()}
+        sources = {key: (piece.token for piece in answer) for key, answer in answers.items()}
+        for key, peer in peers.items():
+            sources[key] = theirs(peer, prompts[name], stops, given.tokens, given.temperature)
+        rates, tokens = race(sources, given.tokens)
+        assert tokens["plain"] == tokens["lookup"] == tokens["draft"], "speculation changed the answer"
         for title, values in ratios.items():
-            values.append(result.ratio(*RATIOS[title]))
-        cells = [f"{result.rate('plain'):.1f}", f"{usage.accepted_tokens} of {usage.drafted_tokens}"]
-        print(
-            f"| {name} | " + " | ".join(cells + [f"{it[-1]:.2f}" for it in ratios.values()]) + " |",
-            flush=True,
-        )
-    print(
-        "| Geometric mean | | | " + " | ".join(f"{geometric_mean(it):.2f}" for it in ratios.values()) + " |"
-    )
+            values.append(rates[RATIOS[title][0]] / rates[RATIOS[title][1]])
+        right = f"{answers['draft'].usage.accepted_tokens} of {answers['draft'].usage.drafted_tokens}"
+        print_row(name, f"{rates['plain']:.1f}", right, *(f"{values[-1]:.2f}" for values in ratios.values()))
+    print_row("Geometric mean", "", "", *(f"{geometric_mean(values):.2f}" for values in ratios.values()))
+
+
+def print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def next_turn(given: argparse.Namespace, stack: ExitStack) -> None:
@@ -134,7 +137,6 @@ def main() -> None:
     parser.add_argument("--draft", default="auto")
     parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--tokens", type=int, default=128, help="of each answer, at most")
-    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", default=[""], help="beginnings of the prompts' names")
     parser.add_argument("--no-peer", action="store_true")
     parser.add_argument("--turn", type=int, help="time the turns after a first one of this many tokens")

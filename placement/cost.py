@@ -7,7 +7,7 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
-from placement.gpu_scratch import expert_stacks
+from placement.gpu_scratch import slot_contents
 from placement.plan import CPU, Limits
 from placement.rates import Rates, estimate_gpu_rates
 from placement.spec import HEAD, Attention, Block, FeedForward, ModelSpec, Part, tensors_of
@@ -49,7 +49,7 @@ class CostModel:
         """The time of each part if it lives on `device`, streamed where `limits` say so."""
 
         def seconds(part: Part, block: Block, step: Steps) -> float:
-            streamed = device == CPU and self._can_stream(part) and _streams(limits, step)
+            streamed = device == CPU and self.can_stream(part) and _streams(limits, step)
             if streamed and limits.stream_device:
                 return self._streamed_seconds(part, block, limits.stream_device, limits, step)
             return self._resident_seconds(part, block, device, limits, step)
@@ -118,7 +118,7 @@ class CostModel:
         """The smallest step for which streaming the layers to `device` beats the CPU, if a chunk does."""
 
         def saving_seconds(part: Part, block: Block, step: Steps) -> float:
-            if not self._can_stream(part):
+            if not self.can_stream(part):
                 return 0
             streamed = self._streamed_seconds(part, block, device, limits, step)
             return self._resident_seconds(part, block, CPU, limits, step) - streamed
@@ -156,7 +156,7 @@ class CostModel:
         """The head and the last feed-forward skip tokens whose logits nobody wants."""
         return part == HEAD or (part.layer == len(self.spec.layers) - 1 and part.kind != "attention")
 
-    def _can_stream(self, part: Part) -> bool:
+    def can_stream(self, part: Part) -> bool:
         return part.layer is not None and not self._on_outputs(part)
 
     def _resident_seconds(self, part: Part, block: Block, device: str, limits: Limits, step: Steps) -> float:
@@ -186,5 +186,5 @@ def _streams(limits: Limits, step: Steps) -> bool:
 
 def _expert_bytes(block: Block) -> int:
     if isinstance(block, FeedForward) and block.router:
-        return sum(stack.packed_bytes for stack in expert_stacks(block))
+        return sum(tensor.packed_bytes for tensor in slot_contents(block))
     return 0

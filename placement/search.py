@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from placement import splits
 from placement.cost import CostModel, PartValues
+from placement.gpu_scratch import HOST_LIBRARIES
 from placement.memory import part_buffers, scratch_buffers
 from placement.plan import ALIGNMENT, CPU, Limits
 from placement.spec import EMBEDDING, Block, Part
@@ -114,7 +115,7 @@ class _Tables:
             # What a cache needs besides its slots is what a full one needs, less the experts themselves.
             sizes = dict(zip(spec.parts, self.costs.expert_bytes.tolist(), strict=True))
             slot_bytes = int(sum(sizes[part] for part in in_ram))
-            limits, padding_bytes = replace(limits, expert_cache_bytes=slot_bytes), 4 * ALIGNMENT * len(sizes)
+            limits, padding_bytes = replace(limits, expert_cache_bytes=slot_bytes), 6 * ALIGNMENT * len(sizes)
         buffers = scratch_buffers(spec, device, blocks, limits, in_ram.values())
         return sum(buffer.aligned_bytes for buffer in buffers) - slot_bytes + padding_bytes
 
@@ -166,8 +167,6 @@ class _Family:
         seconds = totals[order[0]] + self.on_cpu(tables.part_seconds[CPU])
         if self.cpu_takes_none:
             seconds[self.start != 0] = np.inf
-        if limits.stream_device:
-            seconds[self.cpu_kinds & LAYER_KINDS == 0] = np.inf
         if limits.expert_cache_device:
             expert_bytes = self.on_cpu(self.costs.expert_bytes)
             cache_bytes = spare_bytes.clip(0, expert_bytes)
@@ -180,11 +179,15 @@ class _Family:
         if not possible.any():
             return
         ram_bytes = self.on_cpu(tables.part_bytes) + tables.scratch_bytes(CPU, self.cpu_kinds)
-        missing_bytes = np.where(possible, (ram_bytes - budgets[CPU]).clip(0), np.inf)
+        missing_bytes = np.where(
+            possible, (ram_bytes + HOST_LIBRARIES.size_bytes - budgets[CPU]).clip(0), np.inf
+        )
         first = int(np.where(missing_bytes == missing_bytes.min(), seconds, np.inf).argmin())
         if limits.expert_cache_device:
             limits = replace(limits, expert_cache_bytes=int(cache_bytes[first]))
         placement = self._placement(first, order, totals)
+        if not any(self.costs.can_stream(part) for part, home in placement.items() if home == CPU):
+            limits = replace(limits, stream_from=None, stream_device=None)  # only its longer chunk is of use
         yield Choice(int(missing_bytes[first]), seconds[first] + tables.fixed_seconds, limits, placement)
 
     def _placement(self, first: int, order: Sequence[str], totals: Mapping[str, NDArray]) -> dict[Part, str]:

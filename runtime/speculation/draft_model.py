@@ -80,10 +80,11 @@ class DraftModel(Drafter):
     def settle(self, batch: Mapping[Request, Span]) -> None:
         for request, excerpt in self._excerpts.items():
             if excerpt.cache.end > excerpt.cache.length:
-                length = len(excerpt.tokens)
-                length += request.confirms(length + excerpt.skipped, excerpt.guesses)
+                known = len(excerpt.tokens)
+                right = request.confirms(known + excerpt.skipped, excerpt.guesses)
                 self._update(request, excerpt)
-                excerpt.cache.settle(excerpt.tokens, length)
+                # The newest token stays unread even if it was guessed: reading it gives the next logits.
+                excerpt.cache.settle(excerpt.tokens, max(known, min(known + right, len(excerpt.tokens) - 1)))
                 excerpt.guesses = ()
 
     def drop(self, request: Request) -> None:

@@ -41,6 +41,7 @@ class StepCosts:
         self._drift = _MOOD**2 + 2 * _FADING * shape
         self._seconds = [0.0, *predicted_seconds]
         self._tried: set[int] = set()
+        self.timed: set[int] = set()  # sizes
 
     @property
     def most_tokens(self) -> int:
@@ -59,6 +60,7 @@ class StepCosts:
         if (padded := (tokens - 1).bit_length()) not in self._tried:
             self._tried.add(padded)  # a GPU has just compiled kernels and captured a graph
             return
+        self.timed.add(tokens)
         errors, index = self._errors, tokens - 1
         errors -= _FADING * (errors - errors[0])  # so that a size that once looked dear is tried again
         self._covariance += self._drift

@@ -100,13 +100,15 @@ class Speculator:
     def propose(self, rooms: Mapping[Completion, int]) -> dict[Request, list[int]]:
         """Guesses for a step that has a token of each of these requests, at most so many for each."""
         self._reset_if_due()
-        start, batch = self._clock(), len(rooms)
+        start, batch, self._drafting_seconds = self._clock(), len(rooms), 0.0
         if (most_tokens := min(self._most_tokens, self._costs.most_tokens - batch)) <= 0:
             return {}
         self._chains = [
             _Chain(request, self._odds[request.sampler.is_greedy], len(request.tokens), room)
             for request, room in rooms.items()
         ]
+        if batch not in self._costs.timed:  # guessing is judged against a step without
+            return {}
         growing = [chain for chain in self._chains if chain.room and chain.request.speculates]
         drafted = {chain for chain in growing if self._enlist(chain.request, batch)}
         reading_seconds = self._clock() - start

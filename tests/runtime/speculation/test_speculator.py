@@ -89,7 +89,9 @@ def test_any_mix_of_layers_drafts_arrivals_and_interrupts_gives_each_its_own_tex
     limits = replace(
         limits, draft_tokens=dice.choice([1, 3, 15]), snapshots=dice.choice([0, 1, parallel + 2])
     )
-    rig = rig_with(limits, habit, dice.choice([None, imitation]), 0.01, kind(), 128, **kind())
+    rig = rig_with(
+        limits, habit, dice.choice([None, imitation]), dice.choice([0.01, 0.4]), kind(), 128, **kind()
+    )
     made = []
 
     def interrupt_sometimes():
