@@ -4,9 +4,11 @@ python -m bench.dashboard MODEL [ROUNDS]
 """
 
 import sys
-from statistics import median, quantiles
+from functools import partial
+from statistics import quantiles
 
 import offload
+from bench.rounds import alternate
 from offload.commands.dashboard import answer_with_panel, bare_answer
 from offload.pace import Pace
 
@@ -24,16 +26,14 @@ def decode_tps(pace: Pace, showing, tokens: int) -> float:
 
 def main(path: str, rounds: str = "20") -> None:
     with offload.load(path, draft="off") as model:
-        pace, ratios = Pace(model), []
+        pace = Pace(model)
         tokens = round(ROUND_SECONDS * decode_tps(pace, bare_answer, 32))
-        for index in range(int(rounds)):
-            order = (bare_answer, answer_with_panel)[:: 1 if index % 2 else -1]
-            speeds = {showing: decode_tps(pace, showing, tokens) for showing in order}
-            ratios.append(speeds[answer_with_panel] / speeds[bare_answer])
-    low, _, high = quantiles(ratios)
-    print(
-        f"{tokens} tokens a round; with the view over without: {median(ratios):.3f} ({low:.3f} to {high:.3f})"
-    )
+        views = {"with": answer_with_panel, "without": bare_answer}
+        timed = alternate(
+            {name: partial(decode_tps, pace, views[name], tokens) for name in views}, int(rounds)
+        )
+    low, middle, high = quantiles(timed.ratios("with", "without"))
+    print(f"With the view over without: {middle:.3f} (quartiles {low:.3f} and {high:.3f})")
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ class Trials:
     def first_fitting(self, values: Sequence[Value], vary: Callable[[Value], Setup]) -> Value | None:
         """A value that fits while the one before it does not. Later values must need less memory."""
         hopeful = bisect_left(values, True, key=lambda value: _might_fit(vary(value)))
-        first = _boundary(lambda index: self._fits(vary(values[index])), hopeful, len(values))
+        first = _boundary(lambda index: self.fits(vary(values[index])), hopeful, len(values))
         return values[first] if first < len(values) else None
 
     def most_context(self, most_tokens: int) -> int:
@@ -75,7 +75,7 @@ class Trials:
         setup = self.setup.asking(context=context, kv_tokens=None)
         return self.first_fitting(range(most_users, 0, -1), lambda users: setup.asking(parallel=users)) or 0
 
-    def _fits(self, setup: Setup) -> bool:
+    def fits(self, setup: Setup) -> bool:
         """A plan fits if its leanest setting does, and that takes one search where a plan takes dozens."""
         request = setup.request
         if not _might_fit(setup):

@@ -13,6 +13,7 @@ from probes.units import format_bytes
 
 GIB = 1 << 30
 CARD_GIB = (4, 6, 8, 12, 16, 24, 32, 48, 96)  # sizes that are sold
+LOSSES = ("", "slight loss", "clear loss", "heavy loss")  # of quality, by rule of thumb
 KV_LOSS = {"fp8": "slight loss", "q8": "slight loss", "q4": "clear loss"}
 LEAST_HELD_BYTES = 128 << 20  # that makes a program worth closing
 
@@ -44,7 +45,7 @@ class Change:
             other.setup,
             f"{self.summary}; {other.summary[0].lower()}{other.summary[1:]}",
             tuple(word for option in options.items() for word in option),
-            max(self.loss, other.loss, key=["", "slight loss", "clear loss", "heavy loss"].index),
+            max(self.loss, other.loss, key=LOSSES.index),
             " and ".join(filter(None, (self.action, other.action))),
             other.other_file,
         )

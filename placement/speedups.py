@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from placement import changes
 from placement.capacity import Setup, Trials, speeds
-from placement.changes import CARD_GIB, GIB, Change, Quantization, Suggestion
+from placement.changes import CARD_GIB, GIB, LOSSES, Change, Quantization, Suggestion
 from placement.fixes import shorter_contexts, smaller_kv_types
 from placement.plan import CPU, Plan
 from placement.planner import best_plan, choose_threads
@@ -20,7 +20,7 @@ RAM_STEPS_GIB = (4, 8, 16, 32, 64, 128, 256, 512, 1024)
 def find_speedups(
     trials: Trials, quantizations: Sequence[Quantization], ram_holders: Sequence[Holder]
 ) -> list[Suggestion]:
-    """Those that keep the answers intact first, and the fastest first among equals."""
+    """The least loss of quality first, and the fastest first among equals."""
     planned = (
         Suggestion(change, plan)
         for change in _option_changes(trials, quantizations, ram_holders)
@@ -29,7 +29,7 @@ def find_speedups(
     faster = [
         it for it in planned if speeds(it.plan).decode_tps >= WORTHWHILE * speeds(trials.plan).decode_tps
     ]
-    return sorted(faster, key=lambda it: (bool(it.change.loss), -speeds(it.plan).decode_tps))
+    return sorted(faster, key=lambda it: (LOSSES.index(it.change.loss), -speeds(it.plan).decode_tps))
 
 
 def find_upgrades(trials: Trials, first_card: Gpu) -> list[Suggestion]:
@@ -102,4 +102,7 @@ def _hardware_changes(trials: Trials, first_card: Gpu) -> Iterator[Change]:
         yield changes.added_card(setup, gpus[0] if gpus else first_card)
     if gpus and setup.request.vram_bytes is None:
         larger = [gib for gib in CARD_GIB if gib * GIB > 1.1 * max(gpu.total_bytes for gpu in gpus)]
-        yield from (changes.card_size(setup, gib) for gib in larger[:2])
+        for change in (changes.card_size(setup, gib) for gib in larger[:2]):
+            yield change
+            if trials.fits(change.setup.asking(gpu_layers=len(setup.spec.layers) + 1)):
+                return  # it holds the whole model, so a larger card adds nothing

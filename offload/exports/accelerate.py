@@ -12,12 +12,22 @@ from probes.units import format_bytes
 
 VALUE_BYTES = 2  # transformers computes with 16-bit weights, and widens a GGUF file's to that
 PROCESS_BYTES = 1 << 30  # Python, torch and transformers
+END_MODULES = ("model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head")
+LAYER_EMBEDDING_MODULES = (
+    "model.embed_tokens_per_layer",
+    "model.per_layer_model_projection",
+    "model.per_layer_projection_norm",
+)
 
 
 def export(plan: Plan, source: Source) -> Settings:
     spec = plan.spec
     layer_bytes = [VALUE_BYTES * sum(it.elements for it in tensors_of(layer)) for layer in spec.layers]
     ends_bytes = VALUE_BYTES * spec.embedding.elements * (1 if spec.tied else 2)  # with the head
+    for index, layer in enumerate(spec.layers):
+        if own := layer.feed_forward.layer_embedding:  # transformers joins all layers' into one of each
+            moved_bytes = VALUE_BYTES * (own.table.elements + own.projection.weight.elements)
+            layer_bytes[index], ends_bytes = layer_bytes[index] - moved_bytes, ends_bytes + moved_bytes
     # A prompt goes through in one pass.
     working_bytes = (
         VALUE_BYTES * plan.context * plan.limits.parallel * (widest_activation(spec) + 4 * spec.hidden_size)
@@ -34,7 +44,7 @@ def export(plan: Plan, source: Source) -> Settings:
         ram_bytes -= size_bytes
         homes.append("cpu" if ram_bytes >= 0 else "disk")
     # The embedding and the head go together, as they must when they are tied.
-    device_map = dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"), ends)
+    device_map = dict.fromkeys(END_MODULES + LAYER_EMBEDDING_MODULES * spec.carries_embedding, ends)
     device_map |= {f"model.layers.{index}": home for index, home in enumerate(homes)}
     on_disk = ', offload_folder="offload"' * ("disk" in homes)
     notes = [

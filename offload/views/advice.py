@@ -3,11 +3,12 @@
 import shlex
 from collections.abc import Iterator, Sequence
 
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
 from offload.console import plain
-from offload.views.canvas import Canvas, bold, faint, rate, rows
+from offload.views.canvas import INDENT, Canvas, bold, faint, rate, rows
 from offload.views.headline import show_headline
 from offload.views.memory import show_memory
 from placement.advice import Advice
@@ -26,6 +27,9 @@ def show_advice(canvas: Canvas, advice: Advice) -> None:
         canvas.section(
             "To make it faster", _table(canvas, advice, advice.speedups) if advice.speedups else nothing
         )
+        for topic, text in advice.plan.reasons:
+            if topic in ("speculation", "draft"):
+                canvas.show(Padding(faint(text), (0, 0, 0, INDENT), expand=False))
     else:
         nothing = "No option is enough. Choose a smaller model."
         canvas.section("To make it fit", _table(canvas, advice, advice.fixes) if advice.fixes else nothing)
@@ -44,7 +48,7 @@ def _room(advice: Advice) -> Iterator[tuple[str, Text]]:
 
 
 def _table(canvas: Canvas, advice: Advice, suggestions: Sequence[Suggestion]) -> Table:
-    table = Table(box=None, padding=(0, 1), pad_edge=False, width=canvas.inner, header_style="")
+    table = Table(box=None, padding=(0, 1), pad_edge=False, width=min(canvas.inner, 90), header_style="")
     table.add_column(width=2, overflow="crop")
     table.add_column(ratio=1, overflow="fold")
     for heading, width in (("decode", 16 if advice.fits else 11), ("prefill", 7), ("quality", 11)):

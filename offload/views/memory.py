@@ -44,7 +44,7 @@ def show_memory(canvas: Canvas, plan: Plan) -> None:
         if any(device[label] for device in sizes.values()):
             cells_of_row = (format_bytes(it[label]) if it[label] else faint("-") for it in sizes.values())
             figures.append([canvas.key(ink, label), *cells_of_row])
-    canvas.section("Memory", rows(bars, "llr"), "", rows(figures, "l" + "r" * len(sizes)))
+    canvas.section("Memory", rows(bars, "llr"), " ", rows(figures, "l" + "r" * len(sizes)))
 
 
 def _name(device: str) -> str:

@@ -31,7 +31,8 @@ load_tensors:        CUDA0 model buffer size =  8000.00 MiB
 llama_context: n_ctx                 = 32768
 """
 NO_KV = f"""{LOADED}
-ggml_backend_cuda_buffer_type_alloc_buffer: allocating 5120.00 MiB on device 0: cudaMalloc failed: out of memory
+ggml_backend_cuda_buffer_type_alloc_buffer:
+allocating 5120.00 MiB on device 0: cudaMalloc failed: out of memory
 alloc_tensor_range: failed to allocate CUDA0 buffer of size 5368709120
 llama_init_from_model: failed to initialize the context: failed to allocate buffer for kv cache
 """

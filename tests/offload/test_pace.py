@@ -89,7 +89,7 @@ def test_lasting_slowness_raises_one_alarm_that_clears_when_it_ends():
 
 def test_short_slow_answers_add_up():
     model = Simulation()
-    assert any([model.alarms([10] * 3) for _ in range(10)])
+    assert any(model.alarms([10] * 3) for _ in range(10))
 
 
 @pytest.mark.parametrize(

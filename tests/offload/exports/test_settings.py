@@ -88,7 +88,7 @@ def test_vllm_is_given_free_memory_only_and_the_rest_in_ram():
         export("vllm", best_plan(spec, make_hardware(), Request()), "qwen3-32b")
 
 
-@pytest.mark.parametrize("family", ["llama", "granitemoe", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gemma4_text"])
 def test_the_accelerate_map_loads_in_transformers(tmp_path, family):
     """With no GPU here, the CPU stands in for the card and the disk for RAM."""
     pytest.importorskip("accelerate")
