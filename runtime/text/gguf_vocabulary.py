@@ -9,6 +9,7 @@ from probes.errors import ModelError
 from runtime.families.settings import Settings, printable, quoted
 from runtime.files.gguf_header import Strings, read_gguf
 from runtime.files.model_file import ModelFile
+from runtime.text.piece_merges import piece_merges
 from runtime.text.text_stream import SPACE_MARK
 from runtime.text.vocabulary import END_TOKENS, Vocabulary, sampling_defaults
 from runtime.text.word_splits import WordSplit, word_split
@@ -16,7 +17,15 @@ from runtime.text.word_splits import WordSplit, word_split
 _NAMED_TOKENS = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 _SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-_MAX_PIECE_LENGTH = 256  # SentencePiece's default is 16
+_PHI_PLAIN_TOKENS = ("<unk>", "<s>", "<|endoftext|>")
+_GEMMA_SAMPLING = {"temperature": 1.0, "top_k": 64, "top_p": 0.95}
+_QWEN_SAMPLING = {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
+# What the makers recommend, for files that were converted before GGUF could record it.
+_FAMILY_SAMPLING: dict[str, dict[str, float]] = {
+    **dict.fromkeys(("gemma3", "gemma4"), _GEMMA_SAMPLING),
+    **dict.fromkeys(("qwen3", "qwen3moe", "qwen35", "qwen35moe"), _QWEN_SAMPLING),
+    "gpt-oss": {"temperature": 1.0, "top_p": 1.0},
+}
 
 
 class _Kind(IntEnum):
@@ -30,19 +39,20 @@ class _Kind(IntEnum):
 def gguf_vocabulary(file: ModelFile) -> Vocabulary:
     metadata = Settings(str(file.path), read_gguf(file).metadata)
     settings = metadata.under("tokenizer.ggml.")
-    settings.expect("model", "gpt2", "llama")
+    settings.expect("model", "gpt2", "llama", "gemma4")
     settings.expect("remove_extra_whitespaces", False)
     tokens = _strings(settings, "tokens")
     kinds = settings.items("token_type", int, len(tokens)) or (_Kind.NORMAL,) * len(tokens)
     # Padding such as [PAD151700] has no text.
     tokens = ["" if kind == _Kind.UNUSED else token for token, kind in zip(tokens, kinds, strict=True)]
-    if settings.text("model") == "llama":
+    architecture, is_byte_level = metadata.text("general.architecture", ""), settings.text("model") == "gpt2"
+    if not is_byte_level:
         settings = settings.with_defaults(_SENTENCEPIECE_IDS)
         backend, adds_bos = _sentencepiece(settings, tokens, kinds), True
     else:
-        split = _word_split(settings, metadata.text("general.architecture", ""))
+        split = _word_split(settings, architecture)
         backend, adds_bos = _byte_level(settings, tokens, split), split.adds_bos
-    _add_whole_tokens(backend, tokens, kinds)
+    _add_whole_tokens(backend, tokens, kinds, eat_spaces=architecture == "phi3" and not is_byte_level)
     ids = {  # old files write -1, or its unsigned form, for a token that they lack
         role: index
         for role in (*_NAMED_TOKENS, "eot", "eom")
@@ -58,7 +68,8 @@ def gguf_vocabulary(file: ModelFile) -> Vocabulary:
         stop_tokens=frozenset(token for token in stop_tokens if token is not None),
         chat_template=metadata.text("tokenizer.chat_template", "") or None,
         named_tokens={name: tokens[ids[role]] for role, name in _NAMED_TOKENS.items() if role in ids},
-        sampling_defaults=sampling_defaults(metadata.under("general.sampling."), _SAMPLING_KEYS),
+        sampling_defaults=sampling_defaults(metadata.under("general.sampling."), _SAMPLING_KEYS)
+        or dict(_FAMILY_SAMPLING.get(architecture, {})),
         prefix_starts_chat=True,
     )
 
@@ -79,8 +90,7 @@ def _word_split(settings: Settings, architecture: str) -> WordSplit:
 
 def _byte_level(settings: Settings, tokens: list[str], split: WordSplit) -> tokenizers.Tokenizer:
     settings.expect("add_space_prefix", False)
-    merges = [merge.partition(" ")[::2] for merge in _strings(settings, "merges")]
-    backend = _bpe(settings, tokens, merges, ignore_merges=split.whole_words)
+    backend = _bpe(settings, tokens, _listed_merges(settings), ignore_merges=split.whole_words)
     if split.nfc:
         backend.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in split.patterns]
@@ -92,7 +102,10 @@ def _byte_level(settings: Settings, tokens: list[str], split: WordSplit) -> toke
 
 def _sentencepiece(settings: Settings, tokens: list[str], kinds: tuple[int, ...]) -> tokenizers.Tokenizer:
     unknown = tokens[settings.count("unknown_token_id", least=0, most=len(tokens) - 1)]
-    merges = _merges_by_score(tokens, kinds, settings.items("scores", float, len(tokens)))
+    if settings.text("model") == "gemma4":
+        merges = _listed_merges(settings)
+    else:
+        merges = _merges_by_score(tokens, kinds, settings.items("scores", float, len(tokens)))
     backend = _bpe(settings, tokens, merges, unk_token=unknown, byte_fallback=True, fuse_unk=True)
     mark_spaces, unmark_spaces = normalizers.Replace(" ", SPACE_MARK), decoders.Replace(SPACE_MARK, " ")
     if settings.flag("add_space_prefix", True):
@@ -103,25 +116,17 @@ def _sentencepiece(settings: Settings, tokens: list[str], kinds: tuple[int, ...]
     return backend
 
 
+def _listed_merges(settings: Settings) -> list[tuple[str, str]]:
+    return [merge.partition(" ")[::2] for merge in _strings(settings, "merges")]
+
+
 def _merges_by_score(
     tokens: list[str], kinds: tuple[int, ...], scores: tuple[float, ...]
 ) -> list[tuple[str, str]]:
-    """SentencePiece joins any two neighbours that make a piece: the best score first, then the leftmost."""
     if len({score for score, kind in zip(scores, kinds, strict=False) if kind == _Kind.NORMAL}) < 2:
         scores = tuple(range(0, -len(tokens), -1))  # a file made from a tokenizer.json has only the order
-    pieces = {
-        token: score
-        for token, kind, score in zip(tokens, kinds, scores, strict=True)
-        if kind == _Kind.NORMAL and len(token) <= _MAX_PIECE_LENGTH
-    }
-    # Among equal scores, as for runs of spaces, a longer left part keeps the leftmost piece growing.
-    ranked = sorted(
-        (-score, -cut, piece)
-        for piece, score in pieces.items()
-        for cut in range(1, len(piece))
-        if piece[:cut] in pieces and piece[cut:] in pieces
-    )
-    return [(piece[:-cut], piece[-cut:]) for _, cut, piece in ranked]
+    pieces = zip(tokens, kinds, scores, strict=True)
+    return piece_merges({token: score for token, kind, score in pieces if kind == _Kind.NORMAL})
 
 
 def _bpe(
@@ -139,12 +144,22 @@ def _bpe(
         raise ModelError(f"{settings.label} has a damaged vocabulary: {printable(str(error))}") from None
 
 
-def _add_whole_tokens(backend: tokenizers.Tokenizer, tokens: list[str], kinds: tuple[int, ...]) -> None:
-    """Tokens that are matched in the text before it is split. Control tokens print as nothing."""
+def _add_whole_tokens(
+    backend: tokenizers.Tokenizer, tokens: list[str], kinds: tuple[int, ...], eat_spaces: bool
+) -> None:
+    """Tokens that are matched in the text before it is split. Control tokens print as nothing.
+
+    In Phi-3 most of them take the white space that follows along.
+    """
     control = {*END_TOKENS, "<start_of_turn>", "<|im_start|>"}  # some files mark these as plain text
     backend.add_tokens(
         [
-            AddedToken(token, normalized=False, special=kind != _Kind.USER_DEFINED or token in control)
+            AddedToken(
+                token,
+                rstrip=eat_spaces and token not in _PHI_PLAIN_TOKENS,
+                normalized=False,
+                special=kind != _Kind.USER_DEFINED or token in control,
+            )
             for token, kind in zip(tokens, kinds, strict=True)
             if _Kind.UNKNOWN <= kind <= _Kind.USER_DEFINED or token in control
         ]

@@ -13,6 +13,8 @@ END_TOKENS: tuple[str, ...] = (
     "<|eom_id|>",
     "<|im_end|>",
     "<end_of_turn>",
+    "<turn|>",
+    "<eos>",
     "<|endoftext|>",
     "<|end_of_text|>",
 )

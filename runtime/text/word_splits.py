@@ -39,6 +39,14 @@ _DEEPSEEK_CODER = (
     "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+",
     _DIGIT,
 )
+_DEEPSEEK_LLM = (
+    r"[\r\n]",
+    r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\x{10d0}-\x{10ff}\x{16e40}-\x{1dfff}]]+",  # cased, but not Georgian or math
+    "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"\s+$",
+    _DEEPSEEK_CODER[3],
+    r"\p{N}+",
+)
 _DEEPSEEK_V3 = (
     _THREE_DIGITS,
     "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
@@ -52,6 +60,7 @@ _SPLITS = {
     "llama-bpe llama3 llama-v3 falcon3": WordSplit(
         _by_letters(_THREE_DIGITS), whole_words=True, adds_bos=True
     ),
+    "glm4 glm5": WordSplit(_by_letters(_THREE_DIGITS), whole_words=True),
     "dbrx smaug-bpe": WordSplit(_by_letters(_THREE_DIGITS)),
     "qwen2 deepseek-r1-qwen": WordSplit(_by_letters(_DIGIT), nfc=True),
     "qwen35": WordSplit(_by_letters(_DIGIT, r"\p{L}\p{M}"), nfc=True),
@@ -59,6 +68,7 @@ _SPLITS = {
     "gpt-4o llama4": WordSplit(_by_case(_THREE_DIGITS, f"{_CONTRACTION}?")),
     "tekken pixtral": WordSplit(_by_case(_DIGIT), whole_words=True, adds_bos=True),
     "deepseek-coder": WordSplit(_DEEPSEEK_CODER),
+    "deepseek-llm": WordSplit(_DEEPSEEK_LLM),
     "deepseek-v3": WordSplit(_DEEPSEEK_V3),
 }
 _BY_NAME = {name: split for names, split in _SPLITS.items() for name in names.split()}

@@ -10,7 +10,7 @@ import tokenizers
 from huggingface_hub import hf_hub_download
 
 from probes.errors import ModelError, UsageError
-from runtime.text import load_tokenizer
+from runtime.text import load_tokenizer, piece_merges
 from tests.support.tiny_models import finish_gguf, save_checkpoint, save_tokenizer, write_gguf
 
 FRAGMENTS = (
@@ -23,7 +23,7 @@ _random = random.Random(0)
 TEXTS = ["", *FRAGMENTS, *("".join(_random.choices(FRAGMENTS, k=10)) for _ in range(300))]
 PRE_TOKENIZERS = (
     "default", "falcon", "gpt-2", "smollm", "refact", "llama-bpe", "dbrx", "qwen2", "qwen35", "stablelm2",
-    "gpt-4o", "tekken", "deepseek-coder", "deepseek-v3",
+    "gpt-4o", "tekken", "deepseek-coder", "deepseek-llm", "deepseek-v3", "glm4",
 )  # fmt: skip
 
 
@@ -140,6 +140,57 @@ def test_sentencepiece_ids_equal_llama_cpps(pieces):
     tokenizer, peer = load_tokenizer(pieces[1]), peer_encoder(pieces[1])
     for text in (*TEXTS, "<s>the</s> the<s>"):
         assert tokenizer.encode(text) == peer(text), text
+
+
+def test_remembered_merges_serve_only_their_own_vocabulary(tmp_path, monkeypatch):
+    monkeypatch.setenv("OFFLOAD_CACHE", str(tmp_path))
+    monkeypatch.setattr(piece_merges, "_LEAST_CACHED_PIECES", 0)
+    letters = dict.fromkeys("abc", -9.0)
+    for _ in range(2):
+        assert piece_merges.piece_merges(letters | {"ab": -1.0, "bc": -2.0}) == [("a", "b"), ("b", "c")]
+        assert piece_merges.piece_merges(letters | {"ab": -2.0, "bc": -1.0}) == [("b", "c"), ("a", "b")]
+        monkeypatch.setattr(piece_merges, "_ranked_pairs", None)
+
+
+def write_pieces(path, architecture, model, tokens, merges=None):
+    """The first four tokens are control tokens, and a token for each byte follows the others."""
+    writer, every_byte = gguf.GGUFWriter(path, architecture), [f"<0x{byte:02X}>" for byte in range(256)]
+    writer.add_name(architecture)
+    writer.add_tokenizer_model(model)
+    writer.add_token_list(tokens + every_byte)
+    writer.add_token_types([3] * 4 + [1] * (len(tokens) - 4) + [6] * 256)
+    writer.add_token_merges(merges) if merges else writer.add_token_scores([0.0] * (len(tokens) + 256))
+    writer.add_add_space_prefix(not merges)
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+    return finish_gguf(writer)
+
+
+@pytest.fixture
+def gemma4_pieces(tmp_path):
+    tokens = ["<unk>", "<bos>", "<eos>", "<turn|>", "a", "b", "\u2581", "ab", "\u2581a", "ba"]
+    return write_pieces(tmp_path / "g.gguf", "gemma4", "gemma4", tokens, ["b a", "\u2581 a", "a b"])
+
+
+@pytest.fixture
+def phi3_pieces(tmp_path):
+    tokens = ["<unk>", "<s>", "</s>", "<|endoftext|>", "a", "b", "\u2581", "\u2581a"]
+    return write_pieces(tmp_path / "p.gguf", "phi3", "llama", tokens)
+
+
+def test_gemma_4_merges_in_the_listed_order_and_has_its_makers_settings(gemma4_pieces):
+    tokenizer = load_tokenizer(gemma4_pieces)
+    assert tokenizer.encode("aba ab!", add_special=True) == [1, 4, 9, 8, 5, 10 + ord("!")]
+    assert tokenizer.stop_tokens == {2, 3}
+    assert tokenizer.sampling_defaults == {"temperature": 1.0, "top_k": 64, "top_p": 0.95}
+
+
+@pytest.mark.peer
+def test_gemma_4_and_phi_3_ids_equal_llama_cpps(gemma4_pieces, phi3_pieces):
+    for path in (gemma4_pieces, phi3_pieces):
+        tokenizer, peer = load_tokenizer(path), peer_encoder(path)
+        for text in (*TEXTS[:60], "aba ab<turn|> a", "a</s>\n a<s> b<|endoftext|>\na"):
+            assert tokenizer.encode(text) == peer(text), text
 
 
 def test_sentencepiece_chat_keeps_control_text_as_text(pieces):

@@ -1,0 +1,45 @@
+"""The merges with which a BPE tokenizer acts as SentencePiece does. A file has only pieces and scores."""
+
+import base64
+import hashlib
+from array import array
+from collections.abc import Mapping
+
+from probes.cache import read_cached, write_cached
+
+_MAX_PIECE_LENGTH = 256  # SentencePiece's default is 16
+_LEAST_CACHED_PIECES = 50_000  # 262,144 take a second
+
+
+def piece_merges(scores: Mapping[str, float]) -> list[tuple[str, str]]:
+    """SentencePiece joins any two neighbours that make a piece: the best score first, then the leftmost."""
+    pieces = list(scores)
+    pairs = _ranked_pairs(scores) if len(pieces) < _LEAST_CACHED_PIECES else _cached_pairs(scores)
+    halves = map(pieces.__getitem__, pairs)
+    return list(zip(halves, halves, strict=True))
+
+
+def _cached_pairs(scores: Mapping[str, float]) -> "array[int]":
+    lengths = array("I", map(len, scores))
+    key = hashlib.sha256(
+        b"".join(("".join(scores).encode(), lengths, array("d", scores.values())))
+    ).hexdigest()
+    if isinstance(cached := read_cached("merges", key), str):
+        return array("I", base64.b64decode(cached))
+    pairs = _ranked_pairs(scores)
+    write_cached("merges", key, base64.b64encode(pairs).decode())
+    return pairs
+
+
+def _ranked_pairs(scores: Mapping[str, float]) -> "array[int]":
+    """The index of each merge's left piece, then of its right one."""
+    index_of = {piece: index for index, piece in enumerate(scores)}
+    # Among equal scores, as for runs of spaces, a longer left part keeps the leftmost piece growing.
+    ranked = sorted(
+        (-score, -cut, piece)
+        for piece, score in scores.items()
+        if len(piece) <= _MAX_PIECE_LENGTH
+        for cut in range(1, len(piece))
+        if piece[:cut] in scores and piece[cut:] in scores
+    )
+    return array("I", [index_of[half] for _, cut, piece in ranked for half in (piece[:-cut], piece[-cut:])])
