@@ -128,7 +128,7 @@ def compare(model: Model, workload: Workload, rounds: int, on_stage: Callable[[s
         prefill_tps = (prefill.prompt_tokens - prefill.cached_tokens) / prefill.first_token_seconds
         measured = _speeds(workload.new_tokens / decode.decode_seconds, prefill_tps, workload)
         guessing = run(1, workload.new_tokens + 1, speculate=True) if plan.limits.draft_tokens else None
-        results.append(Round(predicted, measured, rates, guessing and guessing.decode_tps))
+        results.append(Round(predicted, measured, rates, guessing.decode_tps if guessing else None))
     return Comparison(plan, hardware, results)
 
 

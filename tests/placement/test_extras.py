@@ -77,7 +77,7 @@ def test_extras_give_way_when_memory_is_tight_but_a_named_draft_does_not(spec):
 def test_recurrent_state_gets_few_slots_and_fewer_when_they_displace_layers():
     roomy, tight = (planned(QWEN35_27B, make_hardware(make_gpu(gib, 900)), Drafting()) for gib in (24, 16))
     assert (roomy.limits.snapshots, roomy.limits.draft_tokens) == (3, 3)
-    assert 1 <= tight.limits.snapshots and tight.limits.state_slots < roomy.limits.state_slots
+    assert tight.limits.snapshots >= 1 and tight.limits.state_slots < roomy.limits.state_slots
     slot_bytes = sum(each.bytes_of("state") for each in roomy.devices) / roomy.limits.state_slots
     assert slot_bytes == pytest.approx(48 * 4 * (48 * 128 * 128 + 3 * 10240), rel=0.001)
 
