@@ -8,23 +8,39 @@ from unittest import mock
 import gguf
 import numpy as np
 import torch
+from torch.nn import functional
 
 from placement import triton_scratch
-from placement.memory import kv_buffer
-from placement.plan import PAGE_TOKENS, Limits, Plan
-from placement.spec import EMBEDDING, Linear, Rope, Router, Tensor
+from placement.plan import Limits, Plan
+from placement.spec import Linear, Router, Tensor
 from placement.step_layout import Rows, step_layout
 from placement.weight_types import WEIGHT_TYPES
 from runtime.gpu.triton_kernels import TritonKernels
-from runtime.operations import AddProduct, Attend, Embed, Gate, Gather, Norm, Project, Route, Routing
+from runtime.operations import (
+    Activate,
+    AddProduct,
+    Embed,
+    Gate,
+    Gather,
+    Norm,
+    Project,
+    ProjectHeads,
+    Route,
+    Routing,
+)
 from runtime.packing import pack
-from runtime.step import Span, Step
-from tests.support import split_models
+from runtime.step import Step
 from tests.support.specs import make_spec
-from tests.support.virtual_gpu import VirtualGpus
 
 LIMITS = Limits(context=512, parallel=3, chunk=128)
 FLOAT32, BFLOAT16 = 5e-5, 2.5e-2  # the largest error, as a share of the result's root mean square
+FUNCTIONS = {
+    "identity": torch.clone,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "silu": functional.silu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+}
 
 
 def decode(file_rows, name):
@@ -52,10 +68,10 @@ def assert_close(actual, expected, tolerance):
 class Rig:
     """A device's buffers, made as a case asks for them. What is not given a value holds NaN."""
 
-    def __init__(self, device, spec=None):
+    def __init__(self, device, spec=None, **limits):
         spec = spec or make_spec(1, experts=8, used=3)
-        self.device, self.random = device, np.random.default_rng(1)
-        self.kernels = TritonKernels(Plan(spec, LIMITS, {}, ()))
+        self.device, self.random, self.limits = device, np.random.default_rng(1), replace(LIMITS, **limits)
+        self.kernels = TritonKernels(Plan(spec, self.limits, {}, ()))
         layout = step_layout(spec, LIMITS)
         ropes = [(np.array(rope.frequencies), rope.magnitude) for rope in spec.ropes]
         self.step = Step(layout, np.full(layout.words, 1 << 30, np.int32), ropes)
@@ -147,24 +163,47 @@ def project(device, type_names, columns, tokens):
         rig.expect(name, values, 2 * _tolerance(tokens))
 
 
-def gate(device, gate_type, up_type, columns, tokens):
+def project_heads(device, type_name, tokens, padded):
+    rig = Rig(device)
+    weight, matrices = rig.matrix("weight", type_name, 3, 40, 64)
+    x = rig.put("x", rig.normal(tokens, 3, 64))
+    rig.put("out", torch.full((tokens, 3, 40), torch.nan))
+    rig.launch(ProjectHeads("x", weight, "out"), tokens, padded)
+    rig.expect("out", torch.einsum("hrc,thc->thr", matrices, x), _tolerance(padded))
+
+
+def _gated(activation, gates, ups):
+    if activation != "clamped_swiglu":
+        return FUNCTIONS[activation](gates) * ups
+    gates = gates.clamp(max=7)
+    return gates * torch.sigmoid(1.702 * gates) * (ups.clamp(-7, 7) + 1)
+
+
+def gate(device, gate_type, up_type, columns, activation, tokens):
     rig = Rig(device)
     gates, apply_gate = rig.linear("gate", gate_type, 35, columns, biased=True)
     ups, apply_up = rig.linear("up", up_type, 35, columns, biased=True)
     x = rig.put("x", rig.normal(tokens, columns))
     rig.put("out", torch.full((tokens, 35), torch.nan))
-    rig.launch(Gate(Rows.TOKENS, "x", gates, ups, "out"), tokens)
-    rig.expect("out", torch.nn.functional.silu(apply_gate(x)) * apply_up(x), 4 * _tolerance(tokens))
+    rig.launch(Gate(Rows.TOKENS, "x", gates, ups, "out", None, activation), tokens)
+    rig.expect("out", _gated(activation, apply_gate(x), apply_up(x)), 4 * _tolerance(tokens))
 
 
-def experts(device, type_name, tokens, held, padded=None):
+def experts(device, type_name, tokens, held, padded, biased):
     """Eight experts in the model and `held` in the stacks. One slot in five is skipped."""
     rig, used = Rig(device), 3
     width = max(WEIGHT_TYPES[type_name].block, 32)
     stacks = {}
     for name, rows in (("gate", width), ("up", width), ("down", 20)):
         tensor, matrices = rig.matrix(name, type_name, held, rows, width)
-        stacks[name] = Linear(replace(tensor, shape=(8, rows, width))), matrices
+        bias, offsets = (
+            rig.vector(f"{name}.bias", held * rows) if biased else (None, torch.zeros(held * rows))
+        )
+        stacks[name] = (
+            Linear(replace(tensor, shape=(8, rows, width)), bias),
+            matrices,
+            offsets.view(held, rows),
+        )
     skew = np.arange(held, 0, -1.0) ** 3
     ids = np.array([rig.random.choice(held, used, replace=False, p=skew / skew.sum()) for _ in range(tokens)])
     ids.flat[1::5] = -1
@@ -173,18 +212,19 @@ def experts(device, type_name, tokens, held, padded=None):
     weights, x = rig.put("weights", rig.normal(tokens, used)), rig.put("x", rig.normal(tokens, width))
     rig.put("gated", torch.full((tokens * used, width), torch.nan))
     before, kept = rig.put("out", rig.normal(tokens, 20)), torch.tensor(ids >= 0)
-    tolerance = _tolerance((padded or tokens) * used, 8)
+    tolerance = _tolerance(padded * used, 8)
 
     def apply(name, inputs):
-        return torch.einsum("turc,tuc->tur", stacks[name][1][ids], inputs.expand(-1, used, -1))
+        _, matrices, offsets = stacks[name]
+        return torch.einsum("turc,tuc->tur", matrices[ids], inputs.expand(-1, used, -1)) + offsets[ids]
 
     rig.launch(Gate(Rows.TOKENS, "x", stacks["gate"][0], stacks["up"][0], "gated", routing), tokens, padded)
     gated = rig.tensors["gated"][: tokens * used].cpu().double().view(tokens, used, width)
-    expected = torch.nn.functional.silu(apply("gate", x[:, None])) * apply("up", x[:, None])
+    expected = functional.silu(apply("gate", x[:, None])) * apply("up", x[:, None])
     assert_close(gated[kept], expected[kept], 6 * tolerance)
     assert gated[~kept].isnan().all()
     rig.launch(AddProduct(Rows.TOKENS, "gated", stacks["down"][0], 0.5, "out", routing), tokens, padded)
-    added = (apply("down", gated.nan_to_num()) * weights[..., None]).sum(1)
+    added = (apply("down", gated.nan_to_num()) * (weights * kept)[..., None]).sum(1)
     rig.expect("out", before + 0.5 * added, 2 * tolerance)
 
 
@@ -230,88 +270,50 @@ def gather_and_norm(device, rows, width):
     rig.expect("out", torch.rms_norm(x[picks], (width,), factors, 1e-5), FLOAT32)
 
 
-def route(device, count, used, normalized):
+def norm_of_heads(device, heads, size):
     rig = Rig(device)
-    scores = rig.put("scores", torch.cat([rig.normal(2, count) + 200, rig.normal(2, count).round()]))
+    x, before = (rig.put(name, rig.normal(5, heads, size)) for name in ("x", "out"))
+    weight, factors = rig.vector("weight", size)
+    rig.launch(Norm(Rows.TOKENS, "x", weight, 0.1, "out", heads, add=True), 5, 8)
+    rig.expect("out", before + torch.rms_norm(x, (size,), factors, 0.1), FLOAT32)
+
+
+def activate(device, name, times, factor, broadcast):
+    rig, width = Rig(device), 700
+    x = rig.normal(4, 1 if broadcast else width) * torch.tensor([0.01, 1, 30, 1e15])[:, None]
+    x, before = rig.put("x", x), rig.put("out", rig.normal(4, width))
+    tensor, value = rig.vector("factor", 1) if factor else (None, 1)
+    rig.launch(
+        Activate(Rows.OUTPUTS, "x", name, width, "out", "out" if times else None, 0.5, tensor, broadcast),
+        4,
+        8,
+    )
+    expected = FUNCTIONS[name](x) * (before if times else 1) * value / 2
+    torch.testing.assert_close(rig.tensors["out"][:4].cpu().double(), expected, rtol=1e-5, atol=1e-6)
+    assert rig.tensors["out"][4:].isnan().all()
+
+
+def route(
+    device, count, used, normalized, sigmoid=False, groups=1, groups_used=1, biased=False, scaled=False
+):
+    rig = Rig(device)
+    scores = torch.cat([rig.normal(2, count) + (0 if sigmoid else 200), rig.normal(2, count).round().abs()])
+    scores = rig.put("scores", scores)
     rig.put("ids", torch.zeros((4, used), dtype=torch.int32))
     rig.put("weights", torch.full((4, used), torch.nan))
-    router = Router(Linear(Tensor("router", "F32", (count, 8))), used, normalized)
+    bias, offsets = rig.vector("bias", count) if biased else (None, 0)
+    scales, factors = rig.vector("scales", count) if scaled else (None, torch.ones(count))
+    linear = Linear(Tensor("router", "F32", (count, 8)))
+    router = Router(linear, used, normalized, sigmoid, bias, groups, groups_used, scales)
     operation = Route(Rows.TOKENS, "scores", Routing(router, "ids", "weights"))
     rig.launch(operation, 4, 8)
-    best, ids = (part[:, :used] for part in scores.sort(descending=True, stable=True))
+    shares = scores.sigmoid() if sigmoid else scores.softmax(1)
+    merits = (shares + offsets).view(4, groups, -1)
+    losers = merits.topk(2).values.sum(2).argsort(descending=True, stable=True)[:, groups_used:]
+    merits[torch.arange(4)[:, None], losers] = -torch.inf
+    ids = merits.flatten(1).argsort(descending=True, stable=True)[:, :used]
     assert rig.tensors["ids"][:4].tolist() == ids.tolist()
-    rig.expect("weights", best.softmax(1) if normalized else scores.softmax(1).gather(1, ids), FLOAT32)
+    shares = shares.gather(1, ids)
+    rig.expect("weights", shares / (shares.sum(1, keepdim=True) if normalized else 1) * factors[ids], FLOAT32)
     rig.launch(operation, 5, 8)  # a row of NaN
     assert rig.tensors["ids"][4].tolist() == list(range(used))
-
-
-def attend(device, heads, kv_heads, size, pairs, interleaved, normed, steps, query_size=1.0):
-    """Each step lists how many tokens each of three sequences gains. Their pages are shuffled."""
-    rope = Rope(tuple(100 ** (-pair / pairs) for pair in range(pairs)), interleaved, magnitude=1.1)
-    spec = make_spec(2, heads=heads, kv_heads=kv_heads, head_size=size)
-    block = replace(spec.layers[1].attention, rope=rope, scale=size**-0.5 / query_size)
-    rig = Rig(device, replace(spec, layers=(spec.layers[0], replace(spec.layers[1], attention=block))))
-    factors = {"queries": None, "keys": None}
-    if normed:
-        (query_norm, factors["queries"]), (key_norm, factors["keys"]) = (rig.vector(n, size) for n in "qk")
-        block = replace(block, query_norm=query_norm, key_norm=key_norm)
-    rig.tensors["kv"] = torch.full(kv_buffer(EMBEDDING, block, LIMITS).shape, torch.nan).half().to(device)
-    tables = rig.random.permutation(LIMITS.pages).reshape(3, -1)
-    history = [torch.empty(2, 0, kv_heads, size).double() for _ in tables]
-    first = torch.arange(pairs) * (2 if interleaved else 1)
-    second = first + (1 if interleaved else pairs)
-
-    def rotated(name, rows, positions):
-        rows = torch.rms_norm(rows, (size,), factors[name], 1e-5) if normed else rows.clone()
-        angles = positions[:, None, None] * torch.tensor(rope.frequencies, dtype=torch.float64)
-        turned = torch.complex(rows[..., first], rows[..., second]) * 1.1 * torch.exp(1j * angles)
-        rows[..., first], rows[..., second] = turned.real, turned.imag
-        return rows
-
-    for gains in steps:
-        tokens, spans, expected = sum(gains), [], []
-        queries = rig.put("queries", query_size * rig.normal(tokens, heads, size)).split(gains)
-        keys, values = (
-            rig.put(n, rig.normal(tokens, kv_heads, size)).split(gains) for n in ("keys", "values")
-        )
-        rig.put("out", torch.full((tokens, heads, size), torch.nan))
-        for index in np.flatnonzero(gains):
-            start = history[index].shape[1]
-            positions = torch.arange(start, start + gains[index])
-            spans.append(Span([0] * gains[index], start, tables[index, : positions[-1] // PAGE_TOKENS + 1]))
-            gained = torch.stack([values[index], rotated("keys", keys[index], positions)])
-            history[index] = torch.cat([history[index], gained], 1)
-            cached_values, cached_keys = history[index].transpose(1, 2)
-            result = torch.nn.functional.scaled_dot_product_attention(
-                rotated("queries", queries[index], positions).transpose(0, 1), cached_keys, cached_values,
-                torch.arange(start + gains[index]) <= positions[:, None], scale=block.scale, enable_gqa=True,
-            )  # fmt: skip
-            expected.append(result.transpose(0, 1))
-        rig.step.describe(spans)
-        rig.launch(Attend(block, 1, 1e-5, "queries", "keys", "values", "kv", "out"), tokens, tokens + 1)
-        rig.expect("out", torch.cat(expected), 1.5e-2)
-
-    page = rig.tensors["kv"][tables[0, 0]]  # in the layout that the CPU reads too
-    cached_values, cached_keys = history[0][:, :PAGE_TOKENS]
-    assert_close(page[:, 0].view(kv_heads, PAGE_TOKENS, size).transpose(0, 1), cached_values, 5e-3)
-    assert_close(page[:, 1].view(kv_heads, size, PAGE_TOKENS).permute(2, 0, 1), cached_keys, 1e-2)
-
-
-def whole_model(device, name, where, cache_slots=0, **limits):
-    """A conversation through the executor, against the same with the torch kernels."""
-    layers = len(where) // 2 - 1
-    model = (
-        split_models.mixture(layers) if name == "mixture" else split_models.dense(layers, weight_type=name)
-    )
-    limits |= split_models.cache_limits(model, cache_slots) if cache_slots else {}
-
-    def logits(gpus):
-        with model.load(where, gpus, **limits) as executor:
-            return torch.from_numpy(split_models.converse(executor))
-
-    expected = logits(VirtualGpus(kernels=None, watched=False))
-    # In the place of the reference too, so that nothing can fall back to it.
-    with mock.patch("runtime.gpu.device.TorchKernels", TritonKernels):
-        actual = logits(VirtualGpus(kernels=None, watched=False) if device == "cpu" else None)
-    assert not torch.equal(actual, expected)
-    assert_close(actual, expected, 2 * BFLOAT16)

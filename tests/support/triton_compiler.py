@@ -4,6 +4,7 @@ import re
 import subprocess
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -14,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from placement.memory import allocate
 from placement.plan import CPU, Limits
 from runtime.decoder import stages
+from runtime.gpu.operands import signature
 from runtime.gpu.triton_kernels import TritonKernels
 
 # The most that one block may have: "Technical Specifications per Compute Capability", CUDA Programming Guide.
@@ -22,12 +24,15 @@ LIMITS = Limits(context=4096, chunk=512)
 
 
 def operations_of(spec, *kinds):
-    return [op for stage in stages(spec) for op in stage.operations if not kinds or isinstance(op, kinds)]
+    """One of each that differ in more than their layer."""
+    wanted = (op for stage in stages(spec) for op in stage.operations if not kinds or isinstance(op, kinds))
+    return list({signature(op): op for op in wanted}.values())
 
 
-def compile_launches(spec, operations, token_counts, arch):
+def compile_launches(spec, operations, token_counts, arch, kv_type="f16"):
     """The distinct kernels that these operations need. Nothing runs."""
-    plan = allocate(spec, LIMITS, dict.fromkeys(spec.parts, "cuda:0"), {CPU: 0, "cuda:0": 0})
+    limits = replace(LIMITS, kv_type=kv_type)
+    plan = allocate(spec, limits, dict.fromkeys(spec.parts, "cuda:0"), {CPU: 0, "cuda:0": 0})
     buffers = plan.devices[1].buffers
     tensors = {b.name: torch.empty(b.shape, dtype=getattr(torch, b.dtype), device="meta") for b in buffers}
     target = GPUTarget("cuda" if isinstance(arch, int) else "hip", arch, 32)

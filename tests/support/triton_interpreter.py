@@ -1,7 +1,19 @@
-"""Prepares a fresh process to run Triton kernels on the CPU. Must come before Triton's first import."""
+"""Runs Triton kernels on the CPU, in a process of their own: Triton decides that on its first import."""
 
+import multiprocessing
 import os
 import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+
+
+def interpreted(case, *arguments, **options):
+    return _process().submit(case, *arguments, **options).result()
+
+
+@cache
+def _process():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start_interpreter)
 
 
 def start_interpreter():
@@ -27,8 +39,14 @@ def start_interpreter():
         rounded = torch.tensor(value.data).bfloat16().view(torch.uint16)
         return handle(rounded.numpy(), tl.bfloat16)
 
+    def operand(value):
+        """Tensor cores ignore the last 13 bits of a float32."""
+        if value.dtype.scalar != tl.float32:
+            return widened(value)
+        return handle((value.data.view(np.uint32) & 0xFFFFE000).view(np.float32), tl.float32)
+
     dot = builder.create_dot
-    builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+    builder.create_dot = lambda self, a, b, *rest: dot(self, operand(a), operand(b), *rest)
     builder.create_fp_ext = lambda self, value, dtype: self.cast_impl(widened(value), dtype)
     builder.create_fp_trunc = create_fp_trunc
 

@@ -1,5 +1,5 @@
 """The operations as Triton kernels on packed weights."""
 
-from runtime.gpu.triton_kernels.launches import TritonKernels
+from runtime.gpu.triton_kernels.kernels import TritonKernels
 
 __all__ = ["TritonKernels"]

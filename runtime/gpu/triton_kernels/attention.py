@@ -1,4 +1,4 @@
-"""Attention over the paged cache. HEAD is the head size and PADDED the next power of two, at least 16.
+"""Attention over the paged cache. KV is its type, KEY and VALUE the sizes of a head, as in pages.py.
 
 Arguments that end in `_word` are offsets into the step descriptor.
 """
@@ -6,9 +6,9 @@ Arguments that end in `_word` are offsets into the step descriptor.
 import triton
 import triton.language as tl
 
-from placement import plan
+from runtime.gpu.triton_kernels.pages import PAGE, halves, read_page, write_token
 
-PAGE = tl.constexpr(plan.PAGE_TOKENS)
+LOG2_E = tl.constexpr(1.4426950408889634)
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that the difference of two is 0
 MIN_SHARE_PAGES = tl.constexpr(2)
 RECORD_TAIL = tl.constexpr(4)  # floats after a share's result: one is used, and four keep the alignment
@@ -67,37 +67,58 @@ def rotate_and_append(
     key_norm: tl.tensor,
     epsilon: tl.float32,
     cache: tl.tensor,
+    KV: tl.constexpr,
+    KEY: tl.constexpr,
+    PADDED_KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+    PADDED_VALUE: tl.constexpr,
     GROUP: tl.constexpr,
     PADDED_GROUP: tl.constexpr,
-    HEAD: tl.constexpr,
-    PADDED: tl.constexpr,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> None:
-    """Grid: tokens, KV heads. Queries are rotated in place."""
+    """Grid: tokens, KV heads. Queries are rotated in place. Without keys, nothing is appended."""
     token, kv_head, kv_heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     if token >= tl.load(step + count_word):
         return
     rotations = step.to(tl.pointer_type(tl.float32)) + token * rotation_words
     cosines, sines = rotations + cosines_word, rotations + sines_word
-    index = tl.arange(0, PADDED)[None, :]
-    start = (token * kv_heads + kv_head) * HEAD + tl.zeros((1, 1), tl.int32)
+    head, index = token * kv_heads + kv_head, tl.arange(0, PADDED_KEY)[None, :]
     member = tl.arange(0, PADDED_GROUP)[:, None]
-    group, live = queries + start * GROUP + member * HEAD, member < GROUP
-    query = _rotated(group, live, query_norm, epsilon, cosines, sines, HEAD, PADDED, PAIRS, INTERLEAVED)
-    key = _rotated(keys + start, True, key_norm, epsilon, cosines, sines, HEAD, PADDED, PAIRS, INTERLEAVED)
-    value = tl.load(values + start + index, index < HEAD)
-    position = tl.load(step + positions_word + token)
-    table = step + tables_word + tl.load(step + sequences_word + token) * table_words
-    page = cache + (tl.load(table + position // PAGE).to(tl.int64) * kv_heads + kv_head) * (2 * PAGE * HEAD)
+    group, live = queries + (head * GROUP + member) * KEY, member < GROUP
+    query = _rotated(group, live, query_norm, epsilon, cosines, sines, KEY, PADDED_KEY, PAIRS, INTERLEAVED)
+    if keys is not None:
+        own = keys + head * KEY + tl.zeros((1, 1), tl.int32)
+        key = _rotated(own, True, key_norm, epsilon, cosines, sines, KEY, PADDED_KEY, PAIRS, INTERLEAVED)
+        dimension = tl.arange(0, PADDED_VALUE)
+        value = tl.load(values + head * VALUE + dimension, dimension < VALUE, 0.0)
+        position = tl.load(step + positions_word + token)
+        table = step + tables_word + tl.load(step + sequences_word + token) * table_words
+        page = tl.load(table + position // PAGE).to(tl.int64)
+        key_half, value_half = halves(cache, page * kv_heads + kv_head, KV, KEY, VALUE)
+        write_token(value_half, position % PAGE, value, KV, VALUE, False)
+        write_token(key_half, position % PAGE, tl.reshape(key, (PADDED_KEY,)), KV, KEY, True)
     tl.debug_barrier()  # every thread has read its partners
-    tl.store(group + index, query, live & (index < HEAD))
-    tl.store(page + position % PAGE * HEAD + index, value.to(tl.float16), index < HEAD)
-    tl.store(page + (HEAD + index) * PAGE + position % PAGE, key.to(tl.float16), index < HEAD)
+    tl.store(group + index, query, live & (index < KEY))
+
+
+@triton.jit
+def _load_heads(
+    rows: tl.tensor, head: tl.tensor, live: tl.tensor, SIZE: tl.constexpr, PADDED: tl.constexpr
+) -> tl.tensor:
+    index = tl.arange(0, PADDED)[None, :]
+    return tl.load(rows + head[:, None] * SIZE + index, live[:, None] & (index < SIZE), 0.0)
 
 
 @triton.jit(
-    do_not_specialize=["count_word", "positions_word", "sequences_word", "tables_word", "table_words"]
+    do_not_specialize=[
+        "count_word",
+        "positions_word",
+        "sequences_word",
+        "tables_word",
+        "table_words",
+        "window",
+    ]
 )
 def attend(
     step: tl.tensor,
@@ -106,15 +127,22 @@ def attend(
     sequences_word: tl.int32,
     tables_word: tl.int32,
     table_words: tl.int32,
+    window: tl.int32,
     queries: tl.tensor,
+    latent_queries: tl.tensor,
+    sinks: tl.tensor,
     cache: tl.tensor,
     scale: tl.float32,
     out: tl.tensor,
     partials: tl.tensor,
+    KV: tl.constexpr,
+    KEY: tl.constexpr,
+    PADDED_KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+    PADDED_VALUE: tl.constexpr,
     GROUP: tl.constexpr,
-    HEAD: tl.constexpr,
-    PADDED: tl.constexpr,
     QUERIES: tl.constexpr,
+    PASSES: tl.constexpr,
 ) -> None:
     """Grid: tiles of a KV head's queries in the order [token][member], KV heads, shares of the context.
 
@@ -129,34 +157,43 @@ def attend(
     token, member = (first + tl.arange(0, QUERIES)) // GROUP, (first + tl.arange(0, QUERIES)) % GROUP
     live = token < count
     head = (token * kv_heads + kv_head) * GROUP + member
-    index, offset = tl.arange(0, PADDED), tl.arange(0, PAGE)
-    inside = live[:, None] & (index < HEAD)[None, :]
-    query = tl.load(queries + head[:, None] * HEAD + index[None, :], inside, 0.0)
+    query = _load_heads(queries, head, live, KEY, PADDED_KEY)
     size = tl.maximum(tl.max(tl.abs(query), 1), 1e-20)  # divided out, so that float16 cannot overflow
+    if latent_queries is not None:
+        latent_query = _load_heads(latent_queries, head, live, VALUE, PADDED_VALUE)
+        size = tl.maximum(tl.max(tl.abs(latent_query), 1), size)
+        latent_query = (latent_query * (1 / size)[:, None]).to(tl.float16)
     query = (query * (1 / size)[:, None]).to(tl.float16)
-    to_log2 = size * (scale * 1.4426950408889634)
+    to_log2 = size * (scale * LOG2_E)
     position = tl.load(step + positions_word + token, live, -1)
     owner = tl.load(step + sequences_word + token, live, -1)
 
     peak = tl.full((QUERIES,), NO_SCORE, tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
-    result = tl.zeros((QUERIES, PADDED), tl.float32)
+    if sinks is not None:  # the first share starts from them
+        peak = tl.where(share == 0, tl.load(sinks + kv_head * GROUP + member) * LOG2_E, peak)
+        total += (share == 0).to(tl.float32)
+    result = tl.zeros((QUERIES, PADDED_VALUE), tl.float32)
+    run: tl.constexpr = PAGE // PASSES
     for sequence in range(tl.load(step + sequences_word + first // GROUP), tl.max(owner) + 1):
-        seen = tl.where(owner == sequence, position + 1, 0)
-        length = tl.max(seen)
-        pages = tl.cdiv(length, PAGE)
-        share_pages = tl.maximum(tl.cdiv(pages, shares), MIN_SHARE_PAGES)
+        ends = tl.where(owner == sequence, position + 1, 0)
+        end = tl.max(ends)
+        begin = tl.maximum(tl.min(tl.where(owner == sequence, ends, end)) - window, 0)
+        pages = tl.maximum(tl.cdiv(tl.cdiv(end, PAGE) - begin // PAGE, shares), MIN_SHARE_PAGES)
+        own = begin // PAGE + share * pages
         table = step + tables_word + sequence * table_words
-        for number in range(share * share_pages, tl.minimum((share + 1) * share_pages, pages)):
-            page = cache + (tl.load(table + number).to(tl.int64) * kv_heads + kv_head) * (2 * PAGE * HEAD)
-            cached = number * PAGE + offset
-            keys = tl.load(
-                page + (HEAD + index[:, None]) * PAGE + offset[None, :], index[:, None] < HEAD, 0.0
-            )
-            written = (cached < length)[:, None] & (index < HEAD)[None, :]
-            values = tl.load(page + offset[:, None] * HEAD + index[None, :], written, 0.0)
-            scores = tl.dot(query, keys) * to_log2[:, None]
-            scores = tl.where(cached[None, :] < seen[:, None], scores, -float("inf"))
+        for number in range(own * PASSES, tl.minimum((own + pages) * PASSES, tl.cdiv(end, run))):
+            page = tl.load(table + number // PASSES).to(tl.int64)
+            key_half, value_half = halves(cache, page * kv_heads + kv_head, KV, KEY, VALUE)
+            cached, slot = tl.arange(0, run) + number * run, tl.arange(0, run) + number % PASSES * run
+            wanted = (cached >= begin) & (cached < end)
+            keys = read_page(key_half, slot, wanted, KV, KEY, PADDED_KEY, True)
+            values = read_page(value_half, slot, wanted, KV, VALUE, PADDED_VALUE, False)
+            scores = tl.dot(query, keys)
+            if latent_queries is not None:
+                scores = tl.dot(latent_query, tl.trans(values), scores)
+            seen = (cached[None, :] < ends[:, None]) & (cached[None, :] >= (ends - window)[:, None])
+            scores = tl.where(seen, scores * to_log2[:, None], -float("inf"))
             higher = tl.maximum(peak, tl.max(scores, 1))
             weights, kept = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
             total = total * kept + tl.sum(weights, 1)
@@ -165,12 +202,14 @@ def attend(
 
     total = tl.maximum(total, 1.0)  # it is less only where a share saw nothing
     result *= (1 / total)[:, None]
+    index = tl.arange(0, PADDED_VALUE)[None, :]
+    inside = live[:, None] & (index < VALUE)
     if shares == 1:
-        tl.store(out + head[:, None] * HEAD + index[None, :], result, inside)
+        tl.store(out + head[:, None] * VALUE + index, result, inside)
     else:
-        record = partials + (head * shares + share) * (HEAD + RECORD_TAIL)
-        tl.store(record[:, None] + index[None, :], result, inside)
-        tl.store(record + HEAD, peak + tl.log2(total), live)
+        record = partials + (head * shares + share) * (VALUE + RECORD_TAIL)
+        tl.store(record[:, None] + index, result, inside)
+        tl.store(record + VALUE, peak + tl.log2(total), live)
 
 
 @triton.jit(do_not_specialize=["count_word", "shares"])

@@ -1,13 +1,14 @@
-"""The one kernel behind Project, Gate and AddProduct, and the two that assist it.
+"""The one kernel behind every product, and the two that assist it.
 
 A launch has up to three targets of one weight type, whose blocks of ROWS rows follow each other in the
 grid. With `up_kind`, the first two are gate and up instead. A slot is a row of the result: a token, or
-one of a token's experts. Whatever is cheap to decide at run time is, so that few variants are compiled.
+one of a token's experts or heads. Whatever is cheap to decide at run time is, so that variants are few.
 """
 
 import triton
 import triton.language as tl
 
+from runtime.gpu.triton_kernels.functions import gated
 from runtime.gpu.triton_kernels.matrix_product import float_matrix_product, quantized_matrix_product
 from runtime.gpu.triton_kernels.unpack import TILE_ROWS, tile_bytes
 from runtime.gpu.triton_kernels.vector_product import float_vector_product, quantized_vector_product
@@ -59,29 +60,21 @@ def _multiply(
 @triton.jit
 def _finish(
     sums: tl.tensor,
-    up_sums: tl.tensor,
-    biases: tl.tuple,
     outs: tl.tuple,
     rows: tl.tuple,
     target: tl.tensor,
     slot: tl.tensor,
     row: tl.tensor,
     live: tl.tensor,
-    biased: tl.tensor,
     add: tl.tensor,
     scale: tl.tensor,
 ) -> None:
-    """Bit i of `biased` says whether target i has a bias."""
-    inside = row < _pick(rows, target)
-    sums += tl.load(_pick(biases, target) + row, inside & (biased >> target & 1 == 1), 0.0)
-    if up_sums is not None:
-        up_sums += tl.load(biases[1] + row, inside & (biased & 2 == 2), 0.0)
-        sums = sums * tl.sigmoid(sums) * up_sums
+    live &= row < _pick(rows, target)
     out = _pick(outs, target) + slot.to(tl.int64) * _pick(rows, target) + row
-    tl.store(out, sums * scale + tl.load(out, live & inside & (add == 1), 0.0), live & inside)
+    tl.store(out, sums * scale + tl.load(out, live & (add == 1), 0.0), live)
 
 
-@triton.jit(do_not_specialize=["count_word", "used", "slots_per_input", "biased", "add", "in_parts"])
+@triton.jit(do_not_specialize=["count_word", "heads", "used", "slots_per_input", "biased", "add", "in_parts"])
 def product(
     step: tl.tensor,
     count_word: tl.int32,
@@ -89,39 +82,44 @@ def product(
     columns: tl.int32,
     weights: tl.tuple,
     biases: tl.tuple,
+    biased: tl.int32,
     outs: tl.tuple,
     rows: tl.tuple,
-    biased: tl.int32,
     add: tl.int32,
     scale: tl.float32,
     in_parts: tl.int32,
     partials: tl.tensor,
+    heads: tl.int32,
     used: tl.int32,
     slots_per_input: tl.int32,
     ids: tl.tensor,
     expert_tiles: tl.tensor,
     kind: tl.constexpr,
     up_kind: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     SLOTS: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     """Grid: tiles of slots, blocks of rows, shares of the columns. `used` is 0 without experts.
 
+    With several `heads`, they take the tiles in turn. Bit i of `biased` says whether target i has a bias.
     With `in_parts`, the sums go to `partials` as [slot][share][block][gate, up][ROWS], for `combine`.
     """
     tile, block, blocks = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     if SLOTS > 1:  # programs that run together then share both inputs and weights in the L2 cache
         order = block * tl.num_programs(0) + tile
         tile, block = tl.swizzle2d(order // blocks, order % blocks, tl.num_programs(0), blocks, 8)
-    first, slot = tile * SLOTS, tile * SLOTS + tl.arange(0, SLOTS)
-    count = tl.load(step + count_word) * tl.maximum(used, 1)
+    head = tile % heads
+    first = (tile - head) * SLOTS + head
+    slot = first + tl.arange(0, SLOTS) * heads
+    count = tl.load(step + count_word) * tl.maximum(used, heads)
     if SLOTS > 1:  # noqa: SIM102 (only the outer condition is a compile-time constant)
         if used > 0:
             listed = tile < tl.load(expert_tiles)
             first = tl.load(expert_tiles + 1 + first, listed, count)
             slot = tl.load(expert_tiles + 1 + slot, listed, count)
-    expert = tl.load(ids + first, (used > 0) & (first < count), 0)
+    expert = tl.load(ids + first, (used > 0) & (first < count), head)
     if (first >= count) | (expert < 0):
         return
 
@@ -135,6 +133,10 @@ def product(
         up_sums = _multiply(up_kind, weights[1], expert, height, first_row, inputs, live, columns, ROWS, STEP)
 
     slot, live, row = slot[:, None], live[:, None], tl.arange(0, ROWS)[None, :]
+    bias, takes_bias = expert * height + first_row + row, (first_row + row < height) & (tl.program_id(2) == 0)
+    sums += tl.load(_pick(biases, target) + bias, takes_bias & (biased >> target & 1 == 1), 0.0)
+    if up_kind is not None:
+        up_sums += tl.load(biases[1] + bias, takes_bias & (biased & 2 == 2), 0.0)
     if in_parts:
         part = slot.to(tl.int64) * tl.num_programs(2) + tl.program_id(2)
         out = partials + (part * blocks + block) * (ROWS if up_kind is None else 2 * ROWS) + row
@@ -142,20 +144,17 @@ def product(
         if up_kind is not None:
             tl.store(out + ROWS, up_sums, live)
     else:
-        _finish(
-            sums, None if up_kind is None else up_sums, biases, outs, rows, target,
-            slot, first_row + row, live, biased, add, scale,
-        )  # fmt: skip
+        if up_kind is not None:
+            sums = gated(sums, up_sums, ACTIVATION)
+        _finish(sums, outs, rows, target, slot, first_row + row, live, add, scale)
 
 
-@triton.jit(do_not_specialize=["count_word", "biased", "add", "parts", "routed"])
+@triton.jit(do_not_specialize=["count_word", "add", "parts", "routed"])
 def combine(
     step: tl.tensor,
     count_word: tl.int32,
-    biases: tl.tuple,
     outs: tl.tuple,
     rows: tl.tuple,
-    biased: tl.int32,
     add: tl.int32,
     scale: tl.float32,
     partials: tl.tensor,
@@ -163,7 +162,7 @@ def combine(
     routed: tl.int32,
     ids: tl.tensor,
     expert_weights: tl.tensor,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """Add up a token's parts, which are its experts or the shares of the columns. Grid: tokens, blocks."""
@@ -176,15 +175,15 @@ def combine(
         part, live = token * parts + index, index < parts
         live &= tl.load(ids + part, live & (routed == 1), 0) >= 0
         block = part.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
-        source = partials + block * (2 * ROWS if GATED else ROWS) + row
+        source = partials + block * (ROWS if ACTIVATION is None else 2 * ROWS) + row
         sums += tl.load(source, live, 0.0) * tl.load(expert_weights + part, live & (routed == 1), 1.0)
-        if GATED:
+        if ACTIVATION is not None:
             up_sums += tl.load(source + ROWS, live, 0.0)
     target, first_row = _locate(rows, tl.program_id(1), ROWS)
-    _finish(
-        tl.sum(sums, 0)[None, :], tl.sum(up_sums, 0)[None, :] if GATED else None, biases, outs, rows, target,
-        token, first_row + row, True, biased, add, scale,
-    )  # fmt: skip
+    result = tl.sum(sums, 0)[None, :]
+    if ACTIVATION is not None:
+        result = gated(result, tl.sum(up_sums, 0)[None, :], ACTIVATION)
+    _finish(result, outs, rows, target, token, first_row + row, True, add, scale)
 
 
 @triton.jit(do_not_specialize=["count_word", "used", "tile_slots"])

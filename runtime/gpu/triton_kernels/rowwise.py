@@ -1,8 +1,9 @@
-"""The small operations. A program handles one row, or one block of it."""
+"""The small operations. A program handles one block of values."""
 
 import triton
 import triton.language as tl
 
+from runtime.gpu.triton_kernels.functions import function_of
 from runtime.gpu.triton_kernels.unpack import SLAB, TILE_ROWS, float_pointer, slab_weights, tile_bytes
 
 
@@ -51,50 +52,50 @@ def gather(
     tl.store(out + row * width + column, values, column < width)
 
 
-@triton.jit(do_not_specialize=["count_word"])
+@triton.jit(do_not_specialize=["count_word", "heads", "add"])
 def norm(
     step: tl.tensor,
     count_word: tl.int32,
+    heads: tl.int32,
     x: tl.tensor,
     weight: tl.tensor,
     width: tl.int32,
     epsilon: tl.float32,
+    add: tl.int32,
     out: tl.tensor,
-    BLOCK: tl.constexpr,
+    RUNS: tl.constexpr,
+    PADDED: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0), tl.arange(0, BLOCK)
-    if row >= tl.load(step + count_word):
-        return
-    values = tl.load(x + row * width + column, column < width, 0.0)
+    """Grid: blocks of runs. A run is a row, or one head of it."""
+    run, column = tl.program_id(0) * RUNS + tl.arange(0, RUNS)[:, None], tl.arange(0, PADDED)[None, :]
+    place, inside = run * width + column, (run < tl.load(step + count_word) * heads) & (column < width)
+    values = tl.load(x + place, inside, 0.0)
     weights = tl.load(weight + column, column < width)
-    values *= tl.rsqrt(tl.sum(values * values) / width + epsilon)
-    tl.store(out + row * width + column, values * weights, column < width)
+    before = tl.load(out + place, inside & (add == 1), 0.0)
+    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / width + epsilon)
+    tl.store(out + place, before + values * weights, inside)
 
 
 @triton.jit(do_not_specialize=["count_word"])
-def route(
+def activate(
     step: tl.tensor,
     count_word: tl.int32,
-    scores: tl.tensor,
-    ids: tl.tensor,
-    weights: tl.tensor,
-    EXPERTS: tl.constexpr,
-    USED: tl.constexpr,
-    NORMALIZED: tl.constexpr,
+    x: tl.tensor,
+    times: tl.tensor,
+    factor: tl.tensor,
+    width: tl.int32,
+    scale: tl.float32,
+    out: tl.tensor,
+    FUNCTION: tl.constexpr,
+    BROADCAST: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, expert = tl.program_id(0), tl.arange(0, BLOCK)
-    if row >= tl.load(step + count_word):
-        return
-    score = tl.load(scores + row * EXPERTS + expert, expert < EXPERTS, -float("inf"))
-    key = tl.where(score == score, score, -float("inf"))  # even NaN must give an id inside the stack
-    rank = tl.full((BLOCK,), USED, tl.int32)
-    for place in range(USED):
-        free = rank == USED
-        best = tl.max(tl.where(free, key, -float("inf")))
-        rank = tl.where(expert == tl.min(tl.where(free & (key == best), expert, BLOCK)), place, rank)
-    chosen = rank < USED
-    share = tl.exp(score - tl.max(key))
-    share /= tl.sum(tl.where(chosen, share, 0.0) if NORMALIZED else share)
-    tl.store(ids + row * USED + rank, expert, chosen)
-    tl.store(weights + row * USED + rank, share, chosen)
+    """Grid: blocks of all rows' values."""
+    place = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = place < tl.load(step + count_word) * width
+    values = function_of(tl.load(x + (place // width if BROADCAST else place), inside), FUNCTION)
+    if times is not None:
+        values *= tl.load(times + place, inside)
+    if factor is not None:
+        values *= tl.load(factor)
+    tl.store(out + place, values * scale, inside)

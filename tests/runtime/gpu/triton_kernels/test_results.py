@@ -1,15 +1,14 @@
 """Each comparison runs under Triton's interpreter, in a process of its own, and on a card if there is one."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-
 import pytest
 import torch
 
 from placement.step_layout import Rows
 from placement.weight_types import WEIGHT_TYPES
 from tests.support import triton_cases as cases
-from tests.support.triton_interpreter import start_interpreter
+from tests.support import triton_mixer_cases as mixers
+from tests.support import triton_model_cases as models
+from tests.support.triton_interpreter import interpreted
 
 needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
@@ -19,10 +18,8 @@ needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA d
 )
 def check(request):
     if request.param == "card":
-        yield lambda case, *arguments, **options: case("cuda", *arguments, **options)
-        return
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start_interpreter) as process:
-        yield lambda case, *arguments, **options: process.submit(case, "cpu", *arguments, **options).result()
+        return lambda case, *arguments, **options: case("cuda", *arguments, **options)
+    return lambda case, *arguments, **options: interpreted(case, "cpu", *arguments, **options)
 
 
 def odd_columns(name):
@@ -84,20 +81,36 @@ def test_several_targets(check, names, columns, tokens):
     check(cases.project, names, columns, tokens)
 
 
+@pytest.mark.parametrize(("name", "tokens", "padded"), [("Q8_0", 1, 1), ("F16", 3, 4), ("Q5_0", 37, 64)])
+def test_each_head_has_its_own_matrix(check, name, tokens, padded):
+    check(cases.project_heads, name, tokens, padded)
+
+
 @pytest.mark.parametrize("tokens", [1, 5, 40])
 @pytest.mark.parametrize(
-    ("gate", "up", "columns"), [("Q4_K", "Q5_K", 256), ("Q4_0", "F16", 128), ("BF16", "BF16", 1030)]
+    ("gate", "up", "columns", "activation"),
+    [
+        ("Q4_K", "Q5_K", 256, "gelu_tanh"),
+        ("Q4_0", "F16", 128, "clamped_swiglu"),
+        ("BF16", "BF16", 1030, "silu"),
+    ],
 )
-def test_gate(check, gate, up, columns, tokens):
-    check(cases.gate, gate, up, columns, tokens)
+def test_gate(check, gate, up, columns, activation, tokens):
+    check(cases.gate, gate, up, columns, activation, tokens)
 
 
 @pytest.mark.parametrize(
-    ("name", "tokens", "held", "padded"),
-    [("Q4_0", 1, 8, 2), ("F16", 2, 3, 2), ("Q4_K", 3, 4, 4), ("MXFP4", 30, 8, 32), ("BF16", 120, 5, 128)],
+    ("name", "tokens", "held", "padded", "biased"),
+    [
+        ("Q4_0", 1, 8, 2, True),
+        ("F16", 2, 3, 2, False),
+        ("Q4_K", 2, 3, 4, False),
+        ("MXFP4", 20, 4, 32, True),
+        ("BF16", 70, 5, 70, True),
+    ],
 )
-def test_experts(check, name, tokens, held, padded):
-    check(cases.experts, name, tokens, held, padded)
+def test_experts(check, name, tokens, held, padded, biased):
+    check(cases.experts, name, tokens, held, padded, biased)
 
 
 def test_offsets_past_two_gibibytes(check):
@@ -109,32 +122,85 @@ def test_gather_and_norm(check, rows, width):
     check(cases.gather_and_norm, rows, width)
 
 
-@pytest.mark.parametrize(("experts", "used", "normalized"), [(60, 6, True), (128, 8, False), (2, 2, True)])
-def test_routing(check, experts, used, normalized):
-    check(cases.route, experts, used, normalized)
+@pytest.mark.parametrize(("heads", "size"), [(7, 50), (2, 1100)])
+def test_a_norm_of_each_head_adds_to_its_output(check, heads, size):
+    check(cases.norm_of_heads, heads, size)
+
+
+@pytest.mark.parametrize(("times", "factor", "broadcast"), [(False, True, False), (True, False, True)])
+@pytest.mark.parametrize("name", cases.FUNCTIONS)
+def test_functions_from_tiny_to_huge_values(check, name, times, factor, broadcast):
+    check(cases.activate, name, times, factor, broadcast)
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "pairs", "interleaved", "normed", "steps"),
+    ("experts", "used", "normalized", "options"),
     [
-        (4, 2, 16, 8, True, False, [(33, 2, 0), (1, 1, 1)]),
-        (3, 1, 80, 10, False, True, [(100, 0, 3), (40, 5, 0), (1, 1, 0)]),
-        (1, 1, 100, 50, True, True, [(70, 1, 0), (1, 0, 0)]),
-        (20, 1, 8, 4, False, False, [(32, 0, 0), (1, 1, 0)]),
+        (60, 6, True, {"scaled": True}),
+        (128, 8, False, {}),
+        (2, 2, True, {}),
+        (20, 4, False, {"sigmoid": True}),
+        (30, 5, True, {"sigmoid": True, "biased": True, "groups": 6, "groups_used": 2}),
+        (32, 6, True, {"sigmoid": True, "groups": 8, "groups_used": 3}),
     ],
 )
-def test_attention(check, heads, kv_heads, size, pairs, interleaved, normed, steps):
-    check(cases.attend, heads, kv_heads, size, pairs, interleaved, normed, steps)
+def test_routing(check, experts, used, normalized, options):
+    check(cases.route, experts, used, normalized, **options)
 
 
-def test_queries_beyond_float16(check):
-    check(cases.attend, 2, 1, 32, 8, False, False, [(32, 0, 0)], query_size=1e6)
+ONE_KV_HEAD = {"heads": 2, "kv_heads": 1}
+ATTENTION = {
+    "grouped": ([(33, 2, 0), (1, 1, 1)], {"size": 16, "interleaved": True}),
+    "normed": ([(70, 0, 3), (30, 5, 0), (1, 1, 0)], {"heads": 3, "kv_heads": 1, "size": 80, "normed": True}),
+    "odd size": ([(5, 1, 0)], {"heads": 1, "kv_heads": 1, "size": 100, "pairs": 50, "interleaved": True}),
+    "large group": ([(5, 0, 0), (1, 1, 0)], {"heads": 20, "kv_heads": 1, "size": 8, "pairs": 4}),
+    "queries beyond float16": ([(9, 0, 0)], ONE_KV_HEAD | {"query_size": 1e6, "latent": 32}),
+    "short window": ([(38, 2, 0), (3, 9, 1), (1, 0, 0)], ONE_KV_HEAD | {"window": 7, "sinks": True}),
+    "window in shares": ([(125, 0, 0), (45, 0, 0), (1, 1, 0)], ONE_KV_HEAD | {"window": 130, "sinks": True}),
+    "shared": ([(5, 2, 0)], {"shared": True, "normed": True}),
+    "256": ([(35, 0, 1), (1, 0, 1)], ONE_KV_HEAD | {"size": 256}),
+    "512": ([(35, 0, 1), (1, 0, 1)], ONE_KV_HEAD | {"size": 512, "window": 20, "kv_type": "q8"}),
+    "latent": ([(35, 2, 0), (1, 1, 0)], {"heads": 5, "kv_heads": 1, "size": 16, "latent": 72}),
+    "latent q4": ([(18, 0, 0), (1, 1, 0)], {"kv_heads": 1, "size": 64, "latent": 512, "kv_type": "q4"}),
+    "fp8": ([(33, 1, 0), (1, 1, 0)], ONE_KV_HEAD | {"kv_type": "fp8", "size": 24}),
+    "q8": ([(5, 1, 0), (1, 1, 0)], {"kv_type": "q8", "size": 80}),
+    "q4": ([(5, 1, 0), (1, 1, 0)], {"kv_type": "q4", "size": 80}),
+} | {
+    f"edges of {name}": ([(4, 0, 0)], {"kv_type": name, "size": 64, "spread": True, "window": 1})
+    for name in ("fp8", "q8", "q4")
+}
 
 
-@pytest.mark.parametrize(("name", "where"), [("Q8_0", "0000"), ("mixture", "000000")])
-def test_whole_model(check, name, where):
-    check(cases.whole_model, name, where)
+@pytest.mark.parametrize(("steps", "options"), ATTENTION.values(), ids=ATTENTION)
+def test_attention(check, steps, options):
+    check(mixers.attend, steps, **options)
 
 
-def test_whole_model_with_streaming_and_the_expert_cache(check):
-    check(cases.whole_model, "mixture", "c0cc", cache_slots=4, stream_from=20, stream_device="cuda:0")
+# In each, a token overwrites the slot that its sequence started from, and later ones save too.
+BY_TOKEN = [
+    [(1, -1, {0: 0}), (5, -1, {1: 1, 4: 2})],
+    [(4, 0, {0: 0, 1: 3, 3: 4}), (1, 2, {}), (2, 1, {1: 1})],
+]
+IN_CHUNKS = [
+    [(2, -1, {1: 0}), (17, -1, {16: 1})],
+    [(1, 1, {0: 1}), (70, 0, {0: 0, 31: 2, 32: 3, 40: 4, 69: 5})],
+    [(1, 3, {}), (2, 4, {1: 4})],
+]
+ODD_RULE = {"heads": 4, "key_heads": 2, "key_size": 24, "value_size": 40}
+
+
+@pytest.mark.parametrize(
+    ("steps", "options"),
+    [
+        (BY_TOKEN, ODD_RULE),
+        (BY_TOKEN[:1], {"heads": 4, "key_heads": 2, "tiled": True, "taps": 2}),
+        (IN_CHUNKS, ODD_RULE | {"tiled": True}),
+        ([[(96, -1, {95: 0})]], {"key_size": 128, "alike": True}),
+    ],
+)
+def test_delta_rule(check, steps, options):
+    check(mixers.recur, steps, **options)
+
+
+def test_whole_model(check):
+    check(models.conversation)
