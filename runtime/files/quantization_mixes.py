@@ -70,7 +70,7 @@ def _preferred_type(spec: ModelSpec, mix: str, tensor: Tensor, value_layers: lis
     if mix in _FLOATS:
         return None
     if role == "per_layer_model_proj":
-        return "BF16"  # as converted
+        return "F16" if tensor.type == "F16" else "BF16"  # it stays as converted
     if mix == "MXFP4":
         return None if role.endswith("_exps") else "Q8_0"
     match "output" if spec.tied and role.endswith("token_embd") else role:

@@ -92,12 +92,12 @@ def test_an_unknown_architecture_is_refused_before_its_weights(hub):
     assert hub.sent == [("m.gguf", 0, MIB)]
 
 
-def test_a_model_for_planning_only_is_not_downloaded(hub, tmp_path):
-    save_checkpoint(tmp_path, "gemma3_text")
-    hub.files = {"m.gguf": write_gguf(tmp_path, tmp_path / "m.gguf").read_bytes()}
-    with pytest.raises(ModelError, match="cannot run it"):
+def test_an_unsupported_quantization_is_refused_before_its_weights(hub, tmp_path):
+    save_checkpoint(tmp_path, quantization_config={"quant_method": "awq"})
+    hub.files = {path.name: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}
+    with pytest.raises(ModelError, match=r"'awq'.*BF16 safetensors"):
         fetch(REPO)
-    assert hub.sent == [("m.gguf", 0, MIB)]
+    assert [name for name, *_ in hub.sent] == ["config.json"]
 
 
 def test_an_interrupted_download_resumes(hub):

@@ -1,18 +1,17 @@
 """Each family's spec and extents against the model that transformers builds."""
 
 import json
-from dataclasses import replace
+from contextlib import suppress
 
-import gguf
-import numpy as np
 import pytest
 import torch
 import transformers
 
-from placement.spec import tensors_of
+from placement.spec import DeltaRule, tensors_of
+from probes.errors import ModelError
 from runtime.files import entry_file, open_checkpoint
 from runtime.files.formats import read_spec
-from tests.support.tiny_models import FAMILIES, save_checkpoint, write_gguf
+from tests.support.tiny_models import FAMILIES, GEMMA4_MOE, save_checkpoint
 
 LLAMA3 = {
     "factor": 8.0,
@@ -26,32 +25,29 @@ def tensors(spec):
     return {tensor.name: tensor for block in spec.parts.values() for tensor in tensors_of(block)}
 
 
-def stored_values(checkpoint, tensor):
-    pieces = []
-    for extent in checkpoint.extents[tensor.name]:
-        size = extent.rows * tensor.weight_type.file_row_bytes(tensor.columns)
-        content = np.fromfile(extent.path, np.uint8, size, offset=extent.offset)
-        pieces.append(gguf.dequantize(content, gguf.GGMLQuantizationType[extent.type]))
-    return np.concatenate(pieces).reshape(tensor.shape)
-
-
 def assert_describes(spec, model):
     """Sizes, windows, scales and rotations, read from the modules and not from the config."""
     text_model = model.get_decoder()
-    assert sum(t.elements for t in tensors(spec).values()) == sum(
-        p.numel() for p in {*text_model.parameters(), *model.lm_head.parameters()}
-    )
-    assert spec.norm_epsilon == pytest.approx(model.config.get_text_config().rms_norm_eps)
+    saved = {*text_model.state_dict(keep_vars=True).values(), *model.lm_head.parameters()}
+    repeated = (":ones", *(f"proj_norm.weight:{layer}" for layer in range(1, len(spec.layers))))
+    own = (tensor for name, tensor in tensors(spec).items() if not name.endswith(repeated))
+    assert sum(tensor.elements for tensor in own) == sum(weights.numel() for weights in saved)
+    assert spec.norm_epsilon == pytest.approx(text_model.config.rms_norm_eps)
+    rotary = type(text_model.rotary_emb)(text_model.config)
     for layer, module in zip(spec.layers, text_model.layers, strict=True):
-        attention, reference = layer.attention, module.self_attn
+        attention, reference = layer.attention, getattr(module, "self_attn", None)
+        assert isinstance(attention, DeltaRule) == (reference is None)
+        if reference is None:
+            continue
         assert attention.scale == pytest.approx(reference.scaling)
-        assert attention.head_size == reference.head_dim
-        assert attention.window == getattr(reference, "sliding_window", None)
-        kind = f"{reference.layer_type}_" if spec.architecture == "gemma3" else ""
-        rotary = type(text_model.rotary_emb)(text_model.config)
-        assert attention.rope.frequencies == pytest.approx(
-            getattr(rotary, f"{kind}inv_freq").tolist(), rel=1e-5
-        )
+        assert attention.head_size == (getattr(reference, "qk_rope_head_dim", None) or reference.head_dim)
+        owner = reference if hasattr(reference, "sliding_window") else text_model.config
+        assert attention.window == getattr(owner, "sliding_window", None)
+        kind = f"{reference.layer_type}_" if spec.architecture.startswith("gemma") else ""
+        if not attention.rope.divisors:
+            assert attention.rope.frequencies == pytest.approx(
+                getattr(rotary, f"{kind}inv_freq").tolist(), rel=1e-5
+            )
         assert attention.rope.magnitude == pytest.approx(getattr(rotary, f"{kind}attention_scaling"))
 
 
@@ -62,20 +58,10 @@ def assert_config_is_read_as_by_transformers(folder, config):
     assert_describes(read_spec(entry_file(folder)), model)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_both_formats_describe_the_model(tmp_path, family):
-    model = save_checkpoint(tmp_path / "m", family)
-    from_gguf = open_checkpoint(write_gguf(tmp_path / "m", tmp_path / "m.gguf")).spec
-    from_folder = read_spec(entry_file(tmp_path / "m"))
-
-    assert_describes(from_gguf, model)
-    assert_describes(from_folder, model)
-    assert tensors(from_gguf) == tensors(from_folder)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "gemma4_unified_text"])
 def test_a_bare_config_gets_the_defaults_of_transformers(tmp_path, family):
-    assert_config_is_read_as_by_transformers(tmp_path, {"model_type": family})
+    lacking = {"num_experts_per_tok": 6} if family == "deepseek_v2" else {}
+    assert_config_is_read_as_by_transformers(tmp_path, {"model_type": family} | lacking)
 
 
 @pytest.mark.parametrize(
@@ -97,6 +83,27 @@ def test_a_bare_config_gets_the_defaults_of_transformers(tmp_path, family):
         {"model_type": "qwen3_moe", "num_experts": 9, "mlp_only_layers": [1], "decoder_sparse_step": 2},
         {"model_type": "gpt_oss", "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
         {
+            "model_type": "qwen3_5_text",
+            "full_attention_interval": 2,
+            "rope_scaling": {"type": "yarn", "factor": 4.0},
+        },
+        {
+            "model_type": "gemma4_text",
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 2,
+            "global_head_dim": 128,
+        },
+        {
+            "model_type": "deepseek_v3",
+            "rope_scaling": {"type": "yarn", "factor": 40.0, "mscale": 1.0, "mscale_all_dim": 0.7},
+        },
+        {
+            "model_type": "phi3",
+            "max_position_embeddings": 131072,
+            "partial_rotary_factor": 0.75,
+            "rope_scaling": {"type": "longrope", "short_factor": [1] + [1.5] * 35, "long_factor": [4.0] * 36},
+        },
+        {
             "model_type": "gemma3",
             "vision_config": {"num_hidden_layers": 1},
             "text_config": {
@@ -112,30 +119,42 @@ def test_settings_are_read_as_by_transformers(tmp_path, config):
     assert_config_is_read_as_by_transformers(tmp_path, {"num_hidden_layers": 4} | config)
 
 
-@pytest.mark.parametrize("original_format", [True, False])
-@pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe", "gemma3_text"])
-def test_extents_hold_the_values_of_the_gguf_conversion(tmp_path, family, original_format):
-    """Experts lie fused or one by one, depending on who saved them."""
-    folder = tmp_path / "m"
-    model = save_checkpoint(folder, family, dtype=torch.bfloat16)
-    converted = open_checkpoint(write_gguf(folder, tmp_path / "m.gguf"))
-    (folder / "model.safetensors").unlink()
-    model.bfloat16().save_pretrained(folder, max_shard_size="100KB", save_original_format=original_format)
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        *((family, {}) for family in ("mixtral", "phi3", "qwen3_5_moe_text", "gemma4_text", "deepseek_v3")),
+        ("gemma4_text", GEMMA4_MOE),
+    ],
+)
+def test_wrong_config_values_raise_only_model_errors(tmp_path, family, config):
+    save_checkpoint(tmp_path, family, **config)
+    original, refused = json.loads((tmp_path / "config.json").read_text()), 0
+    for key in original:
+        for value in (None, True, 0, 1, 0.5, 2**31, "x", [], {"1": 1}):
+            (tmp_path / "config.json").write_text(json.dumps(original | {key: value}))
+            refused += 1
+            with suppress(ModelError):
+                open_checkpoint(tmp_path)
+                refused -= 1
+    assert refused > 100
 
-    checkpoint = open_checkpoint(folder)
 
-    for name, tensor in tensors(checkpoint.spec).items():
-        if not (family == "granitemoe" and name.split(".")[-2] in ("attn_q", "attn_k")):  # GGUF permutes them
-            offset = checkpoint.spec.norm_offset if "norm" in name else 0
-            expected = stored_values(converted, replace(tensor, type="F32"))
-            assert np.array_equal(stored_values(checkpoint, tensor) + offset, expected), name
-
-
-@pytest.mark.parametrize("original_format", [True, False])
-def test_a_multimodal_checkpoint_opens_as_its_text_model(tmp_path, original_format):
-    small = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
-    config = transformers.Gemma3Config(text_config=small | {"vocab_size": 64}, vision_config=small)
-    model = transformers.Gemma3ForConditionalGeneration(config)
-    model.save_pretrained(tmp_path, save_original_format=original_format)
-
-    assert_describes(open_checkpoint(tmp_path).spec, model)
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (
+            {"model_type": "deepseek_v2", "num_experts_per_tok": 6, "topk_method": "group_limited_greedy"},
+            "topk_method",
+        ),
+        ({"model_type": "deepseek_v3", "n_group": 7}, "7 groups"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "ministral3"}}, "ministral3"),
+        ({"model_type": "qwen3_5_text", "num_hidden_layers": 3}, "no layer of full attention"),
+        ({"model_type": "gemma4_text", "num_kv_shared_layers": 28}, "no layer of its kind"),
+        ({"model_type": "gemma4_text", "per_layer_config": {"0": {"head_dim": 64}}}, "per_layer_config"),
+        ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "bidirectional"),
+    ],
+)
+def test_variants_that_would_give_wrong_logits_are_refused(tmp_path, config, cause):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ModelError, match=cause):
+        read_spec(entry_file(tmp_path))

@@ -58,6 +58,10 @@ PEER_MIXES = sorted(name for name in MAIN_TYPES if not name.startswith(("IQ1", "
     [
         ("llama", {"num_hidden_layers": 9, "num_key_value_heads": 1}, set(PEER_MIXES) - {"MXFP4", "IQ3_S"}),
         ("granitemoe", {"num_local_experts": 8}, {"Q2_K", "Q3_K_L", "Q4_K_M", "MXFP4"}),
+        *(
+            (family, {}, {"Q3_K_M", "Q4_K_M"})
+            for family in ("phi3", "qwen3_5_moe_text", "gemma4_text", "glm4_moe_lite")
+        ),
     ],
 )
 def test_mixes_give_the_types_of_llama_cpp(tmp_path, family, config, mixes):
