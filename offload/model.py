@@ -20,7 +20,8 @@ from runtime.sampling import Constraint, Sampler, Sampling, require_number
 from runtime.scheduler import Scheduler, Status
 from runtime.text import Tokenizer
 
-MOST_CHARACTERS_PER_TOKEN = 256  # longer text is refused without being tokenized
+# Text that is past both is refused without being tokenized.
+MOST_CHARACTERS_PER_TOKEN, CHARACTERS_ALWAYS_TOKENIZED = 256, 2**20
 MOST_LOGPROBS = 20
 MOST_STOPS, MOST_STOP_CHARACTERS = 64, 1024
 
@@ -188,7 +189,7 @@ class Model:
                 raise UsageError(f"token id {token} is outside this model's vocabulary of {vocabulary}")
 
     def _check_characters(self, count: int) -> None:
-        if count > MOST_CHARACTERS_PER_TOKEN * self.plan.context:
+        if count > max(MOST_CHARACTERS_PER_TOKEN * self.plan.context, CHARACTERS_ALWAYS_TOKENIZED):
             raise ContextError(
                 f"the prompt has {count} characters and the context holds {self.plan.context} tokens; "
                 "shorten it or raise --context"

@@ -87,7 +87,8 @@ def test_a_full_context_ends_the_answer_and_says_so(model, caplog):
     ("prompt", "options", "message"),
     [
         (IDS[:129], {}, "129 tokens and the context holds 128"),
-        ("x" * 10**6, {}, "1000000 characters"),
+        ("x " * 20000, {}, r"has \d+ tokens and the context holds 128"),
+        ("x" * 2 * 10**6, {}, "2000000 characters"),
         ([], {}, "empty"),
         ([5, -1], {}, "-1 is outside"),
         ([10**6], {}, "outside"),
