@@ -43,7 +43,7 @@ def advise(model: str | os.PathLike[str], **options: Any) -> Advice:
     plan = plan_model(model, checked)
     spec = plan.spec
     trials, holders = Trials(plan, planner_for(checked)), _ram_holders(checked)
-    smaller = list(_smaller_quantizations(spec, describe(model) if checked.quant else spec))
+    smaller = list(_smaller_quantizations(spec, model, checked))
     max_context = trials.most_context(MOST_TOKENS)
     contexts = sorted({plan.context, min(max_context, spec.trained_context)} - {0})
     return Advice(
@@ -56,10 +56,10 @@ def advise(model: str | os.PathLike[str], **options: Any) -> Advice:
     )
 
 
-def require_fit(plan: Plan, options: Options) -> None:
+def require_fit(plan: Plan, model: str | os.PathLike[str], options: Options) -> None:
     """Refuse a plan that does not fit, with the fixes that `advise` gives."""
     if not plan.fits:
-        smaller = list(_smaller_quantizations(plan.spec, plan.spec))
+        smaller = list(_smaller_quantizations(plan.spec, model, options))
         fixes = find_fixes(Trials(plan, planner_for(options)), smaller, _ram_holders(options))
         raise DoesNotFitError(describe_shortfall(plan, fixes))
 
@@ -68,8 +68,10 @@ def _ram_holders(options: Options) -> tuple[Holder, ...]:
     return () if options.hardware else ram_holders()
 
 
-def _smaller_quantizations(current: ModelSpec, stored: ModelSpec) -> Iterator[Quantization]:
-    """`stored` is the model before any --quant."""
+def _smaller_quantizations(
+    current: ModelSpec, model: str | os.PathLike[str], options: Options
+) -> Iterator[Quantization]:
+    stored = describe(model) if options.quant else current
     on_load = ON_LOAD if _can_quantize(stored) else {}
     last_bytes = _weight_bytes(current)
     for name, loss in (on_load | FILES).items():

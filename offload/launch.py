@@ -46,7 +46,7 @@ def load(model: str | os.PathLike[str], *, progress: "Progress | None" = None, *
     if progress:
         progress("Measuring this machine and preparing kernels", None)
     plan = make_plan(checkpoint.spec, checked, draft, measure_rates=True)
-    require_fit(plan, checked)
+    require_fit(plan, path, checked)
 
     from runtime import loading  # imports numba
     from runtime.speculation.loading import load_speculator
@@ -70,11 +70,13 @@ def load(model: str | os.PathLike[str], *, progress: "Progress | None" = None, *
 def _replanner(plan: Plan, options: Options) -> "Replan":
     """The context stays as it was announced."""
     setup, granted_bytes = Setup.of(plan), {}
+    gpus = {gpu.device: gpu for gpu in setup.hardware.gpus}
 
-    def replan(device: str, budget_bytes: int) -> Plan:
+    def replan(device: str, budget_bytes: int, triton_fault: str) -> Plan:
         granted_bytes[device] = budget_bytes
+        gpus[device] = replace(gpus[device], triton_fault=triton_fault or gpus[device].triton_fault)
         request = replace(setup.request, granted_bytes=tuple(granted_bytes.items()))
-        return planner_for(options)(setup.spec, setup.hardware, request)
+        return planner_for(options)(setup.spec, replace(setup.hardware, gpus=tuple(gpus.values())), request)
 
     return replan
 

@@ -86,4 +86,4 @@ def plan(
         say("\n".join(settings.notes))
     elif not export:
         draw(Canvas(stdout))
-    require_fit(made, checked)
+    require_fit(made, model, checked)

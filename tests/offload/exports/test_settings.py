@@ -91,7 +91,6 @@ def test_vllm_is_given_free_memory_only_and_the_rest_in_ram():
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gemma4_text"])
 def test_the_accelerate_map_loads_in_transformers(tmp_path, family):
     """With no GPU here, the CPU stands in for the card and the disk for RAM."""
-    pytest.importorskip("accelerate")
     reference = save_checkpoint(tmp_path, family)
     plan = offload.plan(tmp_path, hardware="rtx3060", gpu_layers=1)
     device_map = json.loads(export("accelerate", plan, str(tmp_path)).text)
