@@ -220,14 +220,14 @@ def merge_shares(
     shares: tl.int32,
     out: tl.tensor,
     HEAD: tl.constexpr,
-    PADDED: tl.constexpr,
+    COLUMNS: tl.constexpr,
     MAX_SHARES: tl.constexpr,
 ) -> None:
-    """Grid: tokens, heads."""
+    """Grid: tokens, heads, blocks of columns."""
     if tl.program_id(0) >= tl.load(step + count_word):
         return
     head = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-    share, index = tl.arange(0, MAX_SHARES)[:, None], tl.arange(0, PADDED)
+    share, index = tl.arange(0, MAX_SHARES)[:, None], tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     record = partials + (head * shares + share) * (HEAD + RECORD_TAIL)
     logs = tl.load(record + HEAD, share < shares, NO_SCORE)
     weights = tl.exp2(logs - tl.max(logs))

@@ -5,10 +5,12 @@ from typing import NamedTuple
 from placement.plan import PAGE_TOKENS
 from placement.triton_scratch import PARTIALS, SPLIT_FLOATS
 from runtime.gpu.triton_kernels import attention, pages
-from runtime.gpu.triton_kernels.launch import MAX_SHARES, Launch, ceil_div, power_of_two
+from runtime.gpu.triton_kernels.launch import Launch, ceil_div, power_of_two
 from runtime.operations import Attend
 
 PROGRAMS = 512  # about three for each SM of the largest cards
+MAX_SHARES = 64  # enough to fill a card from two KV heads
+MERGED_COLUMNS = 128  # of one program
 FEW_QUERIES = 64  # of one KV head
 
 
@@ -60,11 +62,11 @@ def attend(launch: Launch, operation: Attend) -> None:
         SPLIT_FLOATS // (tokens * block.heads * (block.value_size + attention.RECORD_TAIL.value)),
     )
     launch.on_grid(attention.attend, tiles, block.kv_heads, max(shares, 1))(
-        *where, window, queries, launch.optional(operation.latent_queries), launch.optional(block.sinks), cache,
+        *where, window, queries, *map(launch.optional, (operation.latent_queries, block.sinks)), cache,
         float(block.scale), out, tensors[PARTIALS], *form, group, tiling.queries, tiling.passes,
         num_warps=tiling.warps, num_stages=3,
     )  # fmt: skip
     if shares > 1:
-        launch.on_grid(attention.merge_shares, tokens, block.heads)(
-            tensors[PARTIALS], shares, out, *value_sizes, MAX_SHARES
-        )
+        launch.on_grid(
+            attention.merge_shares, tokens, block.heads, ceil_div(block.value_size, MERGED_COLUMNS)
+        )(tensors[PARTIALS], shares, out, block.value_size, MERGED_COLUMNS, MAX_SHARES)

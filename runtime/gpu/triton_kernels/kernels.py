@@ -68,7 +68,7 @@ class TritonKernels:
             case Route(_, scores, Routing(router, ids, weights)):
                 size = router.scores.weight.rows // router.groups
                 launch.on_grid(routing.route, tokens)(
-                    tensors[scores], launch.optional(router.choice_bias), launch.optional(router.expert_scales),
+                    tensors[scores], *map(launch.optional, (router.choice_bias, router.expert_scales)),
                     tensors[ids], tensors[weights], router.used, router.normalized, router.sigmoid,
                     router.groups_used, router.groups, power_of_two(router.groups), size, power_of_two(size),
                     num_warps=1,

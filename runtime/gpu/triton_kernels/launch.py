@@ -11,7 +11,6 @@ from placement.spec import Tensor
 from placement.step_layout import Rows, StepLayout
 
 ROW_BLOCK = 1024  # values that a program of a small operation moves
-MAX_SHARES = 32  # into which one sum is split
 
 
 class Launch(NamedTuple):

@@ -6,8 +6,10 @@ from typing import NamedTuple
 from placement.spec import Activation, Linear, Tensor
 from placement.triton_scratch import EXPERT_TILES, MAX_ROW_BLOCK, MAX_TOKEN_TILE, PARTIALS, SPLIT_FLOATS
 from runtime.gpu.triton_kernels import product
-from runtime.gpu.triton_kernels.launch import MAX_SHARES, ROW_BLOCK, Launch, ceil_div
+from runtime.gpu.triton_kernels.launch import ROW_BLOCK, Launch, ceil_div
 from runtime.operations import Routing
+
+MAX_SHARES = 32
 
 
 class Tiling(NamedTuple):

@@ -20,7 +20,8 @@ def recur(launch: Launch, operation: Recur) -> None:
     convolved, state = tensors[operation.convolved], tensors[operation.state]
     launch.on_grid(recurrence.convolve, 2 * rule.key_heads + rule.heads, 1, sequences)(
         *where, tensors[operation.inputs], tensors[block.convolution.name], float(operation.epsilon),
-        state, convolved, rule, power_of_two(max(rule.key_size, rule.value_size)), CONVOLVED_TOKENS, num_warps=8,
+        state, convolved, rule, power_of_two(max(rule.key_size, rule.value_size)), CONVOLVED_TOKENS,
+        num_warps=8,
     )  # fmt: skip
 
     names = operation.decays, block.decay_bias.name, block.decay_scale.name, operation.strengths

@@ -1,18 +1,14 @@
 """The real Triton kernels, interpreted, behind the real device and executor on the virtual GPU."""
 
-import os
-
 import numpy as np
 import pytest
 
 from tests.support import triton_model_cases as cases
 from tests.support.tiny_models import GEMMA4_MOE, reference_logits, save_checkpoint
 from tests.support.triton_interpreter import interpreted
+from tests.support.triton_matrix import full_matrix
 
 pytestmark = pytest.mark.split
-full_matrix = pytest.mark.skipif(
-    not os.environ.get("OFFLOAD_FULL_MATRIX"), reason="slow under the interpreter"
-)
 
 _TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
 _DELTA = _TWO_LAYERS | {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 4}

@@ -1,7 +1,5 @@
 """Compiles for cards that are not here. OFFLOAD_FULL_MATRIX=1 adds every type and family on every target."""
 
-import os
-
 import pytest
 
 from offload.shapes import shape_spec
@@ -16,6 +14,7 @@ from tests.support.triton_compiler import (
     operations_of,
     registers_and_spill_bytes,
 )
+from tests.support.triton_matrix import full_matrix
 
 TARGETS = list(SHARED_BYTES)
 TILINGS = (1, 8, 512)  # a count of tokens for each
@@ -28,8 +27,6 @@ FAMILIES = (
     "gemma-4-31b", "glm-4.7-flash", "deepseek-v3",
 )  # fmt: skip
 THREAD_WEIGHTS = 128  # in one pass of a quantized product's loop
-
-full_matrix = pytest.mark.skipif(not os.environ.get("OFFLOAD_FULL_MATRIX"), reason="takes about half an hour")
 
 
 def assert_compiles(spec, operations, token_counts, arch, kv_type="f16"):
@@ -108,8 +105,9 @@ def test_a_whole_model_needs_few_variants():
 @pytest.mark.parametrize("arch", TARGETS)
 @pytest.mark.parametrize("name", WEIGHT_TYPES)
 def test_every_type_on_every_target(name, arch):
-    spec = make_spec(1, weight_type=name)
+    spec = make_spec(1, hidden=1024, weight_type=name)
     assert_compiles(spec, operations_of(spec, Embed, Gate), TILINGS, arch)
+    assert_compiles(spec, operations_of(spec, AddProduct), [1], arch)  # of few columns
 
 
 @full_matrix

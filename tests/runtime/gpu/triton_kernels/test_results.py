@@ -9,6 +9,7 @@ from tests.support import triton_cases as cases
 from tests.support import triton_mixer_cases as mixers
 from tests.support import triton_model_cases as models
 from tests.support.triton_interpreter import interpreted
+from tests.support.triton_matrix import full_matrix
 
 needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
@@ -27,7 +28,7 @@ def odd_columns(name):
     return {1: 301, 32: 160, 64: 192, 256: 512}[WEIGHT_TYPES[name].block]
 
 
-@pytest.mark.parametrize("tokens", [1, 5, 40])
+@pytest.mark.parametrize("tokens", [1, 5, pytest.param(40, marks=full_matrix)])
 @pytest.mark.parametrize("name", WEIGHT_TYPES)
 def test_product_of_every_type(check, name, tokens):
     check(cases.add_product, name, 37, odd_columns(name), tokens)
@@ -47,6 +48,7 @@ def test_embedding_of_every_type(check, name):
         ("Q8_0", 5, 33 * 1024 + 32, 1, 1),
         ("F16", 3, 2051, 2, 2),
         ("BF16", 161, 7, 17, 32),
+        ("F32", 37, 70, 40, 40),
     ],
 )
 def test_product_shapes_and_padding(check, name, rows, columns, tokens, padded):
