@@ -20,7 +20,7 @@ from runtime.families.settings import Settings
 from runtime.families.tensor_names import SAFETENSORS_NAMES, in_layer, layer_modules
 
 _SOFTMAX, _SIGMOID = 1, 2
-_V2_DEFAULTS = {
+_V2_DEFAULTS: dict[str, float] = {
     "vocab_size": 102400,
     "hidden_size": 4096,
     "intermediate_size": 11008,

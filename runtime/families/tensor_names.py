@@ -22,7 +22,7 @@ class Name(NamedTuple):
 def parse_name(name: str) -> Name:
     found = _NAME.fullmatch(name)
     assert found, name
-    return Name(found[1] and int(found[1]), found[2], found[3])
+    return Name(int(found[1]) if found[1] else None, found[2], found[3])
 
 
 @dataclass(frozen=True)

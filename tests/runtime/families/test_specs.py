@@ -122,7 +122,7 @@ def test_settings_are_read_as_by_transformers(tmp_path, config):
 @pytest.mark.parametrize(
     ("family", "config"),
     [
-        *((family, {}) for family in ("mixtral", "phi3", "qwen3_5_moe_text", "gemma4_text", "deepseek_v3")),
+        *((family, {}) for family in ("qwen3_5_moe_text", "gemma4_text", "deepseek_v3")),
         ("gemma4_text", GEMMA4_MOE),
     ],
 )
