@@ -13,6 +13,7 @@ from probes.hardware import Hardware
 from probes.units import parse_bytes
 from runtime.checkpoint import Checkpoint
 from runtime.files import open_checkpoint
+from runtime.gpu.triton_support import with_triton_faults
 from runtime.loading import OpenAccelerator
 
 MOST_MODEL_BYTES = 32 << 30  # more could not be written and loaded several times within one part
@@ -38,7 +39,7 @@ def weight_bytes(spec: ModelSpec) -> int:
 def this_machine(folder: Path) -> Machine:
     from bench.generated import write_model
 
-    hardware = machine.probe()
+    hardware = with_triton_faults(machine.probe())
 
     def checkpoint(shape: str, quant: str, layers: int | None) -> Checkpoint:
         """With fewer layers where the whole would not fit the disk or the RAM. Only one file is kept."""

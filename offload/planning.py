@@ -19,6 +19,7 @@ from placement.spec import EMBEDDING, ModelSpec
 from probes import machine, profiles
 from probes.hardware import Hardware
 from runtime import rates
+from runtime.gpu.triton_support import PLAIN_TORCH_NOTE, with_triton_faults
 
 log = logging.getLogger("offload")
 
@@ -41,7 +42,10 @@ def make_plan(
     Only `measure_rates` imports numba, and only for kernels that have not been timed on this machine.
     """
     draft = draft or choose_draft(spec, None, options)
-    hardware = machine.probe() if options.hardware is None else profiles.load_profile(options.hardware)
+    if options.hardware is None:
+        hardware = with_triton_faults(machine.probe())
+    else:
+        hardware = profiles.load_profile(options.hardware)
     request = Request(
         context=options.context,
         vram_bytes=options.vram,
@@ -122,5 +126,9 @@ def _announce(plan: Plan, options: Options, cores: int) -> None:
         log.info(f"Context: {plan.context:,} tokens (trained for {trained:,}); --context changes it.")
     if plan.context > trained:
         log.warning(f"the model was trained for {trained:,} tokens of context; answers degrade past that")
+    for gpu in plan.hardware.gpus if plan.hardware and options.gpu_layers != 0 else ():
+        if gpu.why_no_triton:  # a warning where the user can mend it
+            level = logging.WARNING if gpu.triton_fault else logging.INFO
+            log.log(level, PLAIN_TORCH_NOTE, gpu.name, gpu.why_no_triton)
     if plan.limits.threads > cores:
         log.warning(f"--threads {plan.limits.threads} is more than the {cores} usable cores, which is slower")

@@ -77,10 +77,10 @@ def with_draft(plan: Plan, draft: Plan) -> Plan:
     """Counts the draft in each device's total. On a GPU that is otherwise idle, that includes the driver."""
     devices, sizes = {device.name: device for device in plan.devices}, draft_bytes(draft)
     for own in draft.devices:
-        idle = replace(own, buffers=tuple(buffer for buffer in own.buffers if buffer.kind == "overhead"))
-        host = devices.get(own.name, idle)
+        host = devices.get(own.name, replace(own, buffers=()))
+        overheads = (it for it in own.buffers if it.kind == "overhead" and it not in host.buffers)
         room = Buffer("draft", "draft", "uint8", (sizes[own.name],))
-        devices[own.name] = replace(host, buffers=(*host.buffers, room))
+        devices[own.name] = replace(host, buffers=(*host.buffers, *overheads, room))
     return replace(plan, devices=tuple(sorted(devices.values(), key=lambda it: it.name == CPU)), draft=draft)
 
 

@@ -20,6 +20,9 @@ STAGING = ("staging.0", "staging.1")
 STAGED_KV = "staged_kv"  # or recurrent state
 DRIVER_BYTES = 512 << 20  # the context, compiled kernels, graphs and cuBLAS's workspace
 LARGEST_TEMPORARY_BYTES = 64 << 20
+PEAK_BYTES_PER_WEIGHT = 8  # of a weight that plain torch expands: the float, and what is alive beside it
+# RAM for a process that uses a GPU. Importing torch and Triton takes 572 MiB; the rest is for the driver.
+HOST_LIBRARIES = Buffer("gpu_libraries", "overhead", "uint8", (768 << 20,))
 
 
 def buffers(spec: ModelSpec, blocks: list[Block], limits: Limits) -> Iterator[Buffer]:
@@ -39,12 +42,13 @@ def offload_buffers(
 
     layers = [block for block in cpu_blocks if isinstance(block, Mixer | FeedForward)]
     helped: list[Block] = []
-    if layers and limits.stream_from and device == limits.stream_device:
-        helped += layers
-        loads = (load for block in layers for load in _indivisible_loads(block))
+    streamed = [block for block in layers if block is not spec.layers[-1].feed_forward]  # which sees few rows
+    if streamed and limits.stream_from and device == limits.stream_device:
+        helped += streamed
+        loads = (load for block in streamed for load in _indivisible_loads(block))
         staging_bytes = max(sum(weight_buffer(tensor).aligned_bytes for tensor in load) for load in loads)
         yield from (Buffer(name, "scratch", "uint8", (staging_bytes,)) for name in STAGING)
-        for block in layers:
+        for block in streamed:
             if isinstance(block, Attention):
                 yield Buffer(STAGED_KV, "scratch", "uint8", (kv_buffer(EMBEDDING, block, limits).size_bytes,))
             elif isinstance(block, DeltaRule):
@@ -109,5 +113,7 @@ def temporary_bytes(spec: ModelSpec) -> int:
         *(it.attention.output.weight.columns for it in (spec.layers[0], layer)),
         *(it.feed_forward.down.weight.columns for it in (spec.layers[0], layer)),
     )
-    wanted_bytes = down.rows * down.columns * min(down.experts, 8)  # an expert is small, and taken alone
+    wanted_bytes = (
+        down.rows * down.columns * min(down.experts, 2 * PEAK_BYTES_PER_WEIGHT)
+    )  # an expert in one slice
     return max(32 * PAGE_TOKENS * max(widths), min(wanted_bytes, LARGEST_TEMPORARY_BYTES))

@@ -183,4 +183,7 @@ def allocate(
         if scratch := scratch_buffers(spec, device, parts.values(), limits, cpu_blocks):
             own = (buffer for part, block in parts.items() for buffer in part_buffers(part, block, limits))
             devices.append(DevicePlan(device, budget_bytes, (*dict.fromkeys(own), *scratch)))
+    if len(devices) > 1:
+        libraries = gpu_scratch.HOST_LIBRARIES
+        devices = [replace(it, buffers=(*it.buffers, libraries)) if it.name == CPU else it for it in devices]
     return Plan(spec, limits, placement, tuple(devices))

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from placement.weight_types import WEIGHT_TYPES
+from placement.gpu_scratch import LARGEST_TEMPORARY_BYTES, PEAK_BYTES_PER_WEIGHT
+from placement.weight_types import WEIGHT_TYPES, WeightType
 from probes.hardware import Cpu, Gpu
 
 ATTENTION = "attention"
@@ -41,6 +42,7 @@ class Rates:
 # Quantized products multiply in int8. This is their arithmetic relative to the core's float32 rate.
 INT8_SPEEDUP = {"avx512_vnni": 2.8, "avx_vnni": 2.5, "neon_dot": 2.5, "avx2": 1.6}
 PORTABLE_SPEEDUP = 0.3
+LAUNCH_US = 12.0  # of a plain torch kernel: half is Python's, measured, and half is assumed for the driver
 
 
 def read_gbps(cpu: Cpu, threads: int) -> float:
@@ -60,7 +62,30 @@ def estimate_cpu_rates(cpu: Cpu, threads: int) -> Rates:
 
 
 def estimate_gpu_rates(gpu: Gpu) -> Rates:
+    if gpu.why_no_triton:
+        return _plain_torch_rates(gpu)
     products = Roofline(0.9 * gpu.read_gbps, 0.5 * gpu.half_gflops, overlap=1)  # decodes, then multiplies
     kernels = dict.fromkeys(WEIGHT_TYPES, products)
     kernels[ATTENTION] = Roofline(0.7 * gpu.read_gbps, 0.3 * gpu.half_gflops)
     return Rates(kernels, value_ns=4 / gpu.read_gbps, operation_us=5.0)
+
+
+def plain_product_cost(kind: WeightType) -> tuple[float, int]:
+    """Plain torch expands slices of weights to float32: bytes moved for a weight, and a slice's launches."""
+    if not kind.quantized:
+        return kind.file_block_bytes + 8, 3
+    planes, table, scaled, zero = len(kind.planes) - 1, *map(bool, (kind.table, kind.scale_bits, kind.zero))
+    return 13 + 6 * planes + 10 * table + 4 * scaled + 2 * zero, 7 + 3 * planes + 2 * table + 8 * scaled
+
+
+def _plain_torch_rates(gpu: Gpu) -> Rates:
+    """Python launches each kernel, and multiplies in float32. An expert's matrix is a slice of its own."""
+    bandwidth_gbps, gflops = 0.7 * gpu.read_gbps, 0.2 * gpu.half_gflops
+    slice_weights = LARGEST_TEMPORARY_BYTES // 2 // PEAK_BYTES_PER_WEIGHT
+    # Attention moves 7 bytes for each of a float16 cache, and a byte of scores for each 10 flops.
+    kernels = {ATTENTION: Roofline(bandwidth_gbps / 7, min(gflops, 10 * bandwidth_gbps), overlap=1)}
+    for name, kind in WEIGHT_TYPES.items():
+        moved_bytes, launches = plain_product_cost(kind)
+        weight_ns = max(moved_bytes / bandwidth_gbps, 1000 * launches * LAUNCH_US / slice_weights)
+        kernels[name] = Roofline(kind.file_block_bytes / kind.block / weight_ns, gflops, overlap=1)
+    return Rates(kernels, 12 / bandwidth_gbps, operation_us=10 * LAUNCH_US, expert_tile_ns=400 * LAUNCH_US)

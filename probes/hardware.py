@@ -3,6 +3,7 @@
 Fields with a default describe and diagnose; there, zero or empty means unknown.
 """
 
+import re
 from dataclasses import dataclass
 
 from probes.units import format_bytes
@@ -67,6 +68,16 @@ class Gpu:
     pcie_lanes: int = 0
     pcie_card_generation: int = 0  # the most that the card could use
     pcie_card_lanes: int = 0
+    triton_fault: str = ""  # what keeps Triton from a card that suits it; the runtime knows, not the probe
+
+    @property
+    def why_no_triton(self) -> str:
+        """Empty if the card gets the Triton kernels, and not those of plain torch."""
+        if not self.device.startswith("cuda"):
+            return "offload's Triton kernels are for CUDA and ROCm"
+        if re.match(r"[1-7]\.", self.compute_capability):
+            return f"Triton needs compute capability 8.0, and it has {self.compute_capability}"
+        return self.triton_fault
 
     @property
     def peak_link_gbps(self) -> float:

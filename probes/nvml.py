@@ -56,6 +56,12 @@ def read_driver() -> Driver | None:
         return Driver(problem=str(error))
 
 
+def driver_version() -> str:
+    with contextlib.suppress(pynvml.NVMLError), _session():
+        return pynvml.nvmlSystemGetDriverVersion()
+    return ""
+
+
 def read_link(uuid: str) -> tuple[int, int]:
     """The PCIe generation and lanes right now, or zeros. Ask under load: an idle link slows down."""
     with contextlib.suppress(pynvml.NVMLError), _session():

@@ -70,8 +70,11 @@ class Accelerator(Device, Protocol):
 
     def reached(self, mark: Any) -> bool: ...
 
-    def end_trial(self) -> None:
-        """Until this call, programs check their kernels as they run, and their results are not for use."""
+    def end_trial(self) -> str:
+        """Until this call, programs check their kernels as they run, and their results are not for use.
+
+        Returns what made the device give up the kernels that the plan counted on, if anything did.
+        """
 
 
 class OutOfVramError(DoesNotFitError):

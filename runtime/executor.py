@@ -47,6 +47,7 @@ class Executor:
         self.plan, self._cpu, self._accelerators, self._step = plan, cpu, accelerators, step
         self._devices: dict[str, Device] = {CPU: cpu, **accelerators}
         self.device_seconds = dict.fromkeys(self._devices, 0.0)  # waited for each, crossings included
+        self.triton_faults: dict[str, str] = {}  # that `prepare` found, by device
         self._streams = {rows: cpu.array(name) for rows, name in STREAMS.items()}
         *self._stages, head = stages(plan.spec)
         slots = cached_slots(plan)
@@ -111,8 +112,7 @@ class Executor:
             list(self._run(route, [span]))
         for own in self._predictors:
             list(self.predict([Span([0], 0, [0])], np.ones((1, self.plan.spec.hidden_size)), own))
-        for accelerator in self._accelerators.values():
-            accelerator.end_trial()
+        self.triton_faults = {name: gpu.end_trial() for name, gpu in self._accelerators.items()}
         list(self._run(self._resident, [Span([0], 0, [0])]))
         for layer in self._experts.values():
             layer.hits = layer.misses = 0
@@ -195,7 +195,7 @@ class Executor:
         segment.submit(self._step)
         self._cross(segment, target)
         if segment.leaves == Rows.LOGITS:
-            self._devices[segment.device].wait()
+            self._cpu.wait()
         self.device_seconds[segment.device] += time.perf_counter() - start
 
     def _cross(self, segment: Segment, target: str) -> None:

@@ -28,7 +28,8 @@ FIRST_RETREAT = 0.05  # of a GPU's arena, beyond what it is known to lack; doubl
 
 OpenAccelerator = Callable[[Plan, DevicePlan, np.ndarray], Accelerator]
 Progress = Callable[[str, float | None], None]  # what is going on, and the share done if that is known
-Replan = Callable[[str, int], Plan]  # within a smaller budget for one device, and those given before
+# Within a budget for one device, and without Triton there if a fault is named. Earlier calls still hold.
+Replan = Callable[[str, int, str], Plan]
 
 
 def load(
@@ -39,11 +40,17 @@ def load(
     replan: Replan | None = None,
     team: Team | None = None,
 ) -> Executor:
-    """If a GPU turns out to lack the memory, `replan` is asked for less. See the executor's `plan`."""
+    """If a GPU turns out to lack memory or Triton's kernels, `replan` is asked. See the executor's `plan`."""
     report, retreat = progress or (lambda _stage, _share: None), FIRST_RETREAT
     while True:
         try:
-            return _load(checkpoint, plan, open_accelerator or gpu.open_accelerator, report, team)
+            executor = _load(checkpoint, plan, open_accelerator or gpu.open_accelerator, report, team)
+            if not (replan and (better := _without_triton(executor, replan))):
+                return executor
+            log.warning("Loading again, with a plan that suits those kernels")
+            executor.close()
+            plan = better
+            continue
         except OutOfVramError as error:
             if not replan:
                 raise
@@ -51,7 +58,7 @@ def load(
         gc.collect()  # the error's frames held on to the failed attempt's memory
         failed = next(device for device in plan.devices if device.name == name)
         budget_bytes = max(0, failed.total_bytes - missing_bytes - int(retreat * failed.arena()[1]))
-        plan, retreat = replan(name, budget_bytes), 2 * retreat
+        plan, retreat = replan(name, budget_bytes, ""), 2 * retreat
         cause = f"{name} could not give the {format_bytes(failed.total_bytes)} planned for it"
         if not plan.fits:
             raise DoesNotFitError(f"{cause}, and then {describe_shortfall(plan)}")
@@ -60,6 +67,18 @@ def load(
             f"{cause}; another program may have taken some. Loading again with {format_bytes(used_bytes)} "
             "there, which is slower"
         )
+
+
+def _without_triton(executor: Executor, replan: Replan) -> Plan | None:
+    """Another plan, if this one counted on kernels that failed their check."""
+    plan = loaded = executor.plan
+    for device in loaded.devices:
+        if fault := executor.triton_faults.get(device.name):
+            plan = replan(device.name, device.budget_bytes, fault)
+    if (plan.placement, plan.limits, plan.draft) != (loaded.placement, loaded.limits, loaded.draft):
+        return plan if plan.fits else None
+    executor.plan = plan  # for its prediction
+    return None
 
 
 def _load(

@@ -1,23 +1,18 @@
 """The driver for CUDA and ROCm. Nothing else in the runtime needs a real card to run."""
 
-import logging
 from contextlib import suppress
 from functools import cached_property
-from importlib.util import find_spec
 
 import numpy as np
-import pynvml
 import torch
 
 from placement.plan import Plan
 from runtime.device import Lane
 from runtime.gpu.driver import Driver, Work
-from runtime.gpu.kernels import PLAIN_TORCH_NOTE, Kernels
-
-log = logging.getLogger("offload")
+from runtime.gpu.kernels import Kernels
+from runtime.gpu.triton_support import card_identity
 
 REGISTER_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every card
-OLDEST_FOR_TRITON = (8, 0)
 
 
 class CudaDriver(Driver):
@@ -32,28 +27,13 @@ class CudaDriver(Driver):
         self._pinned: list[np.ndarray] = []  # kept alive for as long as they are registered
 
     def identity(self) -> str:
-        import triton
-
-        driver = torch.version.hip
-        with suppress(pynvml.NVMLError):
-            pynvml.nvmlInit()
-            driver = pynvml.nvmlSystemGetDriverVersion()
-            pynvml.nvmlShutdown()
-        card = torch.cuda.get_device_name(self.device)
-        return f"{card}, driver {driver}, torch {torch.__version__}, triton {triton.__version__}"
+        return card_identity(torch.cuda.get_device_name(self.device))
 
     def fast_kernels(self, plan: Plan) -> Kernels | None:
-        if not find_spec("triton"):
-            reason = "Triton is not installed"
-        elif torch.cuda.get_device_capability(self.device) < OLDEST_FOR_TRITON:
-            reason = "Triton needs compute capability 8.0"
-        else:
-            from runtime.gpu.triton_kernels import TritonKernels
+        from runtime.gpu.triton_kernels import TritonKernels
 
-            with torch.cuda.device(self.device):
-                return TritonKernels(plan)
-        log.warning(PLAIN_TORCH_NOTE, self.device, reason)
-        return None
+        with torch.cuda.device(self.device):
+            return TritonKernels(plan)
 
     def free_bytes(self) -> int:
         torch.cuda.empty_cache()

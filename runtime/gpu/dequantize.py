@@ -5,7 +5,6 @@ import torch
 from placement.weight_types import SLAB, TILE_ROWS, WORD_BYTES, WeightType
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-PEAK_BYTES_PER_WEIGHT = 8  # the result and the temporaries that are alive beside it
 
 
 class Dequantizer:

@@ -1,6 +1,7 @@
 """A GPU as an `Accelerator`: one arena, a set of kernels, and a graph for each small step of a program."""
 
 import logging
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from runtime.gpu.kernel_check import KernelCheck
 from runtime.gpu.kernels import Kernels
 from runtime.gpu.operands import rows_of
 from runtime.gpu.torch_kernels import TorchKernels
+from runtime.gpu.triton_support import PLAIN_TORCH_NOTE
 from runtime.operations import Operation
 from runtime.step import Step
 
@@ -43,7 +45,7 @@ def _explained(
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise OutOfVramError(self._name) from error
-            if isinstance(error, torch.AcceleratorError):
+            if isinstance(error, torch.AcceleratorError) or str(error).startswith("Triton Error"):
                 cause = _first_line(error)
                 raise OffloadError(
                     f"{self._name} failed ({cause}); try again, or use --gpu-layers 0"
@@ -69,7 +71,8 @@ class GpuDevice:
         self._programs: list[Program] = []
         self._kernels: list[Kernels] = [TorchKernels(plan)]  # the last is in use
         self._check: KernelCheck | None = None
-        self._captures = False
+        self._captures, self._fault = False, ""
+        self._writing = threading.Lock()  # Metal's queue takes one thread at a time
         try:
             self._open(plan, device_plan, host_arena)
         except BaseException:
@@ -77,8 +80,10 @@ class GpuDevice:
             raise
 
     def write(self, name: str, offset_bytes: int, data: np.ndarray) -> None:
-        self.upload(name, np.require(data, requirements=["C", "W"]), offset_bytes)
-        self.wait()
+        source = np.require(data, requirements=["C", "W"])
+        with self._writing:
+            self.upload(name, source, offset_bytes)
+            self.wait()
 
     def record(self, operations: Sequence[Operation], guests: Sequence[Guest] = ()) -> Program:
         visiting = {
@@ -126,11 +131,13 @@ class GpuDevice:
     def reached(self, mark: Any) -> bool:
         return self._driver.reached(mark)
 
-    def end_trial(self) -> None:
-        if self._check and not self._check.conclude():
-            self._kernels.pop()
+    def end_trial(self) -> str:
+        self._fault, self._check = self._check.conclude() if self._check else self._fault, None
+        if self._fault:
+            log.warning(PLAIN_TORCH_NOTE, self._name, self._fault)
+            del self._kernels[1:]
             self._captures = False
-        self._check = None
+        return self._fault
 
     def close(self) -> None:
         with suppress(RuntimeError):  # a failed card has been reported; the rest must still be freed
@@ -150,8 +157,19 @@ class GpuDevice:
             self._bytes[buffer.name] = arena[offset : offset + buffer.size_bytes]
             self._tensors[buffer.name] = _shaped(self._bytes[buffer.name], buffer)
         self._pin(plan, host_arena)
-        if fast := self._driver.fast_kernels(plan):
-            self._check = KernelCheck(self._name, self._driver, fast, self._kernels[0], self._capture)
+        cards = plan.hardware.gpus if plan.hardware else ()
+        if not any(card.why_no_triton for card in cards if card.device == self._name):
+            self._start_fast_kernels(plan)
+
+    def _start_fast_kernels(self, plan: Plan) -> None:
+        try:
+            fast = self._driver.fast_kernels(plan)
+        except ImportError as error:
+            fast, self._fault = None, f"Triton could not be imported ({_first_line(error)})"
+        if fast:
+            self._check = KernelCheck(
+                self._driver, fast, self._kernels[0], self._capture, plan.limits.kv_type
+            )
             self._kernels.append(fast)
             self._captures = True
 

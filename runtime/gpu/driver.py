@@ -72,5 +72,5 @@ class Driver:
 def is_out_of_memory(error: Exception) -> bool:
     """torch's allocator has a class for this. CUDA, cuBLAS, Triton and Metal only say so."""
     return isinstance(error, torch.OutOfMemoryError) or any(
-        words in str(error) for words in ("out of memory", "ALLOC_FAILED")
+        words in str(error) for words in ("out of memory", "ALLOC_FAILED", "Invalid buffer size")
     )

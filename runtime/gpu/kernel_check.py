@@ -4,26 +4,21 @@ Each kind of launch is compared once for a card, driver and version of everythin
 """
 
 import copy
-import hashlib
-import logging
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 import numpy as np
 import torch
 
 from placement.step_layout import Rows
-from probes.cache import cache_folder, read_cached, write_cached
+from probes.cache import read_cached, write_cached
 from runtime.device import Lane
 from runtime.gpu.driver import Driver, Work, is_out_of_memory
-from runtime.gpu.kernels import PLAIN_TORCH_NOTE, Kernels
+from runtime.gpu.kernels import Kernels
 from runtime.gpu.operands import results_of, rows_of, signature
+from runtime.gpu.triton_support import VERDICTS, verdict_key, with_remedy
 from runtime.operations import Activate, AddProduct, Attend, Norm, Operation, Recur
 from runtime.step import Step
 
-log = logging.getLogger("offload")
-
-CACHE_NAME = "kernel-check"
 COMPARED_ROWS = 80  # more than one tile of tokens, and little RAM
 TOLERANCE = 0.03  # of the result's norm; the fast kernels round their inputs to 16 bits
 
@@ -31,17 +26,16 @@ TOLERANCE = 0.03  # of the result's norm; the fast kernels round their inputs to
 class KernelCheck:
     def __init__(
         self,
-        name: str,
         driver: Driver,
         fast: Kernels,
         reference: Kernels,
         capture: Callable[[Work], Work | None],
+        kv_type: str,
     ):
-        self._name, self._driver, self._fast, self._reference = name, driver, fast, reference
-        self._capture = capture
-        sources = sorted((Path(__file__).parent / "triton_kernels").glob("*.py"))
-        self._key = driver.identity(), hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
-        verdict = read_cached(CACHE_NAME, self._key) or {"passed": [], "fault": None}
+        self._driver, self._fast, self._reference = driver, fast, reference
+        self._capture, self._kv_type = capture, kv_type
+        self._key = verdict_key(driver.identity())
+        verdict = read_cached(VERDICTS, self._key) or {"passed": [], "fault": None}
         self._passed: set[str] = set(verdict["passed"])
         self._fault: str | None = verdict["fault"]
         self._lasting = True  # whether the fault would be the same at the next launch
@@ -53,7 +47,8 @@ class KernelCheck:
         if self._fault:
             self._driver.run(lambda: self._reference.launch(operation, tensors, step, tokens))
             return
-        kind, label = f"{signature(operation)} {tokens}", f"{type(operation).__name__} of {tokens} tokens"
+        kind = f"{signature(operation)} {tokens} {self._kv_type if isinstance(operation, Attend) else ''}"
+        label = f"Triton's {type(operation).__name__} of {tokens} tokens"
         try:
             if kind in self._passed or not step.counts[rows_of(operation)]:
                 self._driver.run(lambda: self._fast.launch(operation, tensors, step, tokens))
@@ -67,23 +62,20 @@ class KernelCheck:
                 raise
             self._fault = f"{label} failed with {type(error).__name__}: {str(error).strip()[:200]!r}"
             # A crash on the card may spoil this process's context, so the next must not repeat it.
-            # A missing C compiler, on the other hand, may have been installed by then.
+            # A missing library, on the other hand, may have been installed by then.
             self._lasting = isinstance(error, torch.AcceleratorError)
         if self._fault:
             self._remember()
 
-    def conclude(self) -> bool:
-        """Whether to use the fast kernels."""
+    def conclude(self) -> str:
+        """The fault for which the fast kernels must not be used, if there is one."""
         self._remember()
-        if self._fault:
-            again = f". To check again, delete {cache_folder() / CACHE_NAME}-*.json" if self._lasting else ""
-            log.warning(PLAIN_TORCH_NOTE, self._name, f"Triton's {self._fault}{again}")
-        return not self._fault
+        return with_remedy(self._fault) if self._fault and self._lasting else self._fault or ""
 
     def _remember(self) -> None:
         verdict = {"passed": sorted(self._passed), "fault": self._fault if self._lasting else None}
-        if verdict != read_cached(CACHE_NAME, self._key):
-            write_cached(CACHE_NAME, self._key, verdict)
+        if verdict != read_cached(VERDICTS, self._key):
+            write_cached(VERDICTS, self._key, verdict)
 
     def _agree(
         self, operation: Operation, tensors: Mapping[str, torch.Tensor], step: Step, tokens: int

@@ -9,8 +9,6 @@ from placement.plan import Plan
 from runtime.operations import Operation
 from runtime.step import Step
 
-PLAIN_TORCH_NOTE = "%s runs on plain torch kernels, so slowly that --gpu-layers 0 may be faster: %s"
-
 
 class Kernels(Protocol):
     def __init__(self, plan: Plan) -> None: ...

@@ -11,12 +11,12 @@ from functools import partial
 import torch
 from torch.nn import functional
 
-from placement.gpu_scratch import expert_bytes, temporary_bytes
+from placement.gpu_scratch import PEAK_BYTES_PER_WEIGHT, expert_bytes, temporary_bytes
 from placement.plan import PAGE_TOKENS, Plan
 from placement.spec import Linear, Router, Tensor
 from placement.step_layout import Field, Rows
 from placement.weight_types import TILE_ROWS, tile_count
-from runtime.gpu.dequantize import PEAK_BYTES_PER_WEIGHT, Dequantizer
+from runtime.gpu.dequantize import Dequantizer
 from runtime.gpu.operands import rows_of
 from runtime.gpu.torch_attention import attend, rms_norm, rotate, slices
 from runtime.gpu.torch_pages import keys_and_values

@@ -67,12 +67,6 @@ def test_only_what_was_pinned_is_unpinned_and_a_refusal_is_drained(selected, mon
     assert (runtime.cudaHostUnregister.call_count, torch.ones.call_count) == (not refused, refused)
 
 
-def test_an_old_card_gets_plain_torch_and_a_note(monkeypatch, caplog):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _device: (7, 5))
-    assert CudaDriver("cuda:0").fast_kernels(None) is None
-    assert "plain torch" in caplog.text
-
-
 def test_the_card_is_identified_where_nvml_does_not_answer(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _device: "a card")
     assert CudaDriver("cuda:0").identity().startswith("a card, driver ")

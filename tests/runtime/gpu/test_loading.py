@@ -38,7 +38,7 @@ def model():
 def planner(model, **request):
     """A `replan` that uses the real planner, on a machine whose GPU is worth using for so small a model."""
     hardware = make_hardware(make_gpu(latency_us=0.1), cores=2, read_gbps=0.2, core_gflops=0.2)
-    return lambda _device, vram_bytes: best_plan(
+    return lambda _device, vram_bytes, _fault="": best_plan(
         model.spec, hardware, Request(96, vram_bytes, parallel=2, **request)
     )
 
@@ -75,8 +75,8 @@ def test_running_out_of_memory_at_each_point_of_loading(recovers, monkeypatch):
                 assert gpus.count("captures") < whole.count("captures")  # the one failure that is borne
         assert_nothing_held(gpus, threads)
     planned_bytes = {device.name: device.total_bytes for device in plan.devices}
-    assert {name for name, _ in asked} == ({"cuda:0", "cuda:1"} if recovers else set())
-    assert all(budget_bytes < planned_bytes[name] for name, budget_bytes in asked)
+    assert {name for name, *_ in asked} == ({"cuda:0", "cuda:1"} if recovers else set())
+    assert all(budget_bytes < planned_bytes[name] for name, budget_bytes, _ in asked)
 
 
 def test_memory_taken_since_planning_means_a_little_less_on_the_gpu(model, caplog):
