@@ -11,6 +11,7 @@ Every answer of offload is compared with its plain one.
 
 import argparse
 import time
+from bisect import bisect
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from functools import partial
@@ -111,7 +112,7 @@ def next_turn(given: argparse.Namespace, stack: ExitStack) -> None:
     model = stack.enter_context(
         offload.load(given.model, context=given.turn + 512, gpu_layers=0, draft=given.draft)
     )
-    characters = len(PROSE) * given.turn // len(model.tokenize(PROSE))
+    characters = bisect(range(len(PROSE)), given.turn, key=lambda end: len(model.tokenize(PROSE[:end])))
     messages, first_tokens = [], []
     for text in (
         f"{PROSE[:characters]}\n\nWhat is this text about?",
