@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -10,6 +11,7 @@ from probes.errors import ModelError, UsageError
 from runtime.families.settings import printable
 from runtime.text import Tokenizer
 
+_LONGEST_PIECE_BYTES = 32
 # With free white space, a small model may write nothing else.
 _JSON_LAYOUT: dict[str, object] = {
     "whitespace_flexible": False,
@@ -77,5 +79,26 @@ class _Source:
         ]
 
     def __call__(self, text: bytes) -> list[int]:
-        """Tokenizes text that a grammar dictates."""
-        return self._tokenizer.encode_continuation(text.decode())
+        """Tokenizes text that a grammar dictates. The tokens must spell exactly that.
+
+        A tokenizer may normalize, or put a space after an added token. From there on, the longest token wins.
+        """
+        tokens = []
+        for token in self._tokenizer.encode_continuation(text.decode()):
+            if not text.startswith(self.tokens[token]):
+                break
+            tokens.append(token)
+            text = text.removeprefix(self.tokens[token])
+        while piece := self._longest_piece(text):
+            tokens.append(self._ids[piece])
+            text = text.removeprefix(piece)
+        return tokens
+
+    def _longest_piece(self, text: bytes) -> bytes:
+        beginnings = (text[:end] for end in range(min(len(text), _LONGEST_PIECE_BYTES), 0, -1))
+        return next((each for each in beginnings if each in self._ids), b"")
+
+    @cached_property
+    def _ids(self) -> dict[bytes, int]:
+        special = set(self.special_token_ids)
+        return {spelling: token for token, spelling in enumerate(self.tokens) if token not in special}
