@@ -63,15 +63,15 @@ def serve(
     if dashboard and not stderr.is_terminal:
         raise UsageError("--dashboard needs a terminal; /metrics has the same figures")
     listener, access = bind(host, port, api_key, allow_host or (), allow_origin or ())
-    if parallel is None:
-        parallel, kv_tokens = (
-            free_slots(model, context, kv_type, quant),
-            kv_tokens or "1",
-        )  # which is one context
-    with listener, load_with_progress(
-        model, context=context, vram=vram, ram=ram, reserve=reserve, gpu_layers=gpu_layers, kv_type=kv_type,
-        quant=quant, parallel=parallel, kv_tokens=kv_tokens, draft=draft, threads=threads,
-    ) as loaded:  # fmt: skip
-        service = Service(loaded, name, queue)
-        with live_dashboard(service) if dashboard else nullcontext():
-            run_server(service, listener, access, drain_seconds)
+    with listener:
+        if parallel is None:
+            parallel = free_slots(model, context, kv_type, quant)
+            kv_tokens = kv_tokens or "1"  # which is one context
+        with load_with_progress(
+            model, context=context, vram=vram, ram=ram, reserve=reserve, gpu_layers=gpu_layers,
+            kv_type=kv_type, quant=quant, parallel=parallel, kv_tokens=kv_tokens, draft=draft,
+            threads=threads,
+        ) as loaded:  # fmt: skip
+            service = Service(loaded, name, queue)
+            with live_dashboard(service) if dashboard else nullcontext():
+                run_server(service, listener, access, drain_seconds)

@@ -6,17 +6,18 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from offload.server import ollama_api, openai_api
+from offload.server import ollama_api, ollama_models, openai_api
 from offload.server.errors import ApiError
 from offload.server.guard import Access, Guard
 from offload.server.metrics import CountResponses
-from offload.server.service import Service
+from offload.server.service import Service, public_plan
 
 
 def make_app(service: Service, access: Access) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.include_router(openai_api.routes(service))
     app.include_router(ollama_api.routes(service))
+    app.include_router(ollama_models.routes(service))
     app.add_middleware(Guard, access=access)
     if access.origins:  # around the guard, so that an allowed page can read why it was refused
         app.add_middleware(
@@ -38,7 +39,7 @@ def make_app(service: Service, access: Access) -> FastAPI:
 
     @app.get("/plan")
     async def plan() -> Response:
-        return JSONResponse(service.model.plan.to_json() | {"model": service.name})
+        return JSONResponse(public_plan(service.model.plan, service.name))
 
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:

@@ -1,19 +1,18 @@
 """From a chat request of either API to a prompt and a grammar, and from its answer to deltas."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from offload.answer import Answer, Piece
 from offload.model import Model
-from offload.server import histories
 from offload.server.call_readers import Schemas
 from offload.server.chat_fields import Message, Tool
-from offload.server.formats import SMOLLM2, Format, format_of
+from offload.server.formats import Format
 from offload.server.replies import Delta, ReplyParser
 from offload.server.reply_grammar import ReasoningState, ReplyGrammar
-from probes.errors import OffloadError, UsageError
+from offload.server.template_trials import TemplateTrials
+from probes.errors import UsageError
 from runtime.text import Tokenizer
 
 _TAIL_TOKENS = 16  # of a prompt, enough to hold a reasoning marker
@@ -55,18 +54,13 @@ class Prompt(NamedTuple):
 
 
 class ChatStyle:
-    """What one model's template can do, found by trying it."""
+    """Writes the prompts and grammars of one model."""
 
     def __init__(self, model: Model):
         self._model, self._template = model, model.tokenizer.chat_template or ""
-        known = format_of(self._template)
-        self._style = known or SMOLLM2
+        self._trials = TemplateTrials(model.tokenizer)
+        self._style = self._trials.style
         self.can_reason = self._style.reasoning.close in self._template
-        turns = list(histories.template_turns(_TRIAL_MESSAGES, knows_developer=False))
-        # A template's own words on tools would ask for a notation that is not known here.
-        self._shows_tools = bool(known) and self._shows("tool purpose", turns[:1])
-        self._shows_calls = bool(known) and self._shows("call argument", turns)
-        self._shows_results = bool(known) and self._shows("tool result", turns)
 
     def prompt(self, request: ChatRequest) -> Prompt:
         tokens = self._tokens(request)
@@ -80,14 +74,8 @@ class ChatStyle:
         return Prompt(tokens, grammar, self._style, schemas, reasoning == "open", request.several_calls)
 
     def _tokens(self, request: ChatRequest) -> list[int]:
-        turns = list(histories.template_turns(request.messages, "developer" in self._template))
-        tools = _plain_tools(request.tools)
-        if not self._shows_calls:
-            turns = histories.with_calls_as_text(turns, self._style)
-        if not self._shows_results:
-            turns = histories.with_results_from_user(turns)
-        if tools and not self._shows_tools:
-            turns, tools = histories.with_tools_described(turns, tools, self._style), []
+        described = [tool.model_dump(exclude={"function": {"strict"}}) for tool in request.tools]
+        turns, tools = self._trials.fitted(request.messages, described)
         arguments = {**self._effort_arguments(request.effort), **request.template_arguments}
         return self._model.chat_tokens(turns, tools or None, arguments)
 
@@ -118,27 +106,3 @@ class ChatStyle:
         text: Any = "none" if request.must_call else "free" if request.schema is None else request.schema
         grammar = ReplyGrammar(self._style, self._model.tokenizer.control_tokens)
         return grammar.write(reasoning, text, tools, strict, request.several_calls)
-
-    def _shows(self, words: str, turns: list[histories.Turn]) -> bool:
-        with suppress(OffloadError):
-            tokens = self._model.tokenizer.encode_chat(turns, tools=_plain_tools(_TRIAL_TOOLS))
-            return words.encode() in b"".join(map(self._model.tokenizer.spelling, tokens))
-        return False
-
-
-def _plain_tools(tools: Sequence[Tool]) -> list[histories.Turn]:
-    return [tool.model_dump(exclude={"function": {"strict"}}) for tool in tools]
-
-
-_TRIAL_TOOLS = [Tool.model_validate({"function": {"name": "find", "description": "tool purpose"}})]
-_TRIAL_MESSAGES = [
-    Message.model_validate(message)
-    for message in (
-        {"role": "user", "content": "Well?"},
-        {
-            "role": "assistant",
-            "tool_calls": [{"function": {"name": "find", "arguments": {"a": "call argument"}}}],
-        },
-        {"role": "tool", "content": "tool result"},
-    )
-]

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from offload.server.bodies import Body, parse_body, read_body
 from offload.server.errors import ApiError
 from offload.server.service import Job, Service
-from probes.errors import ContextError, ModelError, OffloadError
+from probes.errors import ContextError, OffloadError, UsageError
 
 log = logging.getLogger("offload")
 
@@ -97,7 +97,7 @@ class Exchange(Response, Generic[Body]):
             for document in _unless_cancelled(documents, job):
                 self._post(framing.document % _encode(document))
             ending = None
-        except Exception as error:
+        except BaseException as error:  # such as a library's Rust panic; the client must get an end
             ending = _api_error(error, is_checked)
         for answer in job.answers:
             self._service.metrics.count_answer(answer.usage)
@@ -114,18 +114,19 @@ def _unless_cancelled(documents: Iterator[Document], job: Job) -> Iterator[Docum
         yield document
 
 
-def _api_error(error: Exception, is_checked: bool) -> ApiError:
+def _api_error(error: BaseException, is_checked: bool) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, ContextError):
         return ApiError(400, str(error), code="context_length_exceeded")
-    if isinstance(error, OffloadError):
-        return ApiError(500 if is_checked and isinstance(error, ModelError) else 400, str(error))
-    # Not the error's message, which may quote a prompt.
-    log.error(
-        f"a request failed with {type(error).__name__}:\n{''.join(traceback.format_tb(error.__traceback__))}"
-    )
-    return ApiError(500, "the server failed on this request; its log says where")
+    if isinstance(error, UsageError if is_checked else OffloadError):
+        return ApiError(400, str(error))
+    if isinstance(error, OffloadError):  # of the model or the machine; it may name a file
+        log.error(f"a request failed: {error}")
+    else:  # not the error's message, which may quote a prompt
+        where = "".join(traceback.format_tb(error.__traceback__))
+        log.error(f"a request failed with {type(error).__name__}:\n{where}")
+    return ApiError(500, "the server failed on this request; its log says more")
 
 
 def _encode(document: Document) -> bytes:

@@ -4,12 +4,14 @@ import hashlib
 import json
 from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from typing import Any
 
 from offload.server.chat_fields import Message
 from offload.server.formats import Format
 
 Turn = dict[str, Any]
+_INSTRUCTING = ("system", "developer")
 # Without it, a model that was never trained on results makes the same call again.
 _AFTER_RESULTS = "That is the result of your call. Use it to answer me in plain text."
 
@@ -37,6 +39,21 @@ def template_turns(messages: Sequence[Message], knows_developer: bool) -> Iterat
                 unanswered.remove(pair)
                 turn |= {"tool_call_id": pair[1]["id"], "name": turn["name"] or pair[1]["function"]["name"]}
         yield turn
+
+
+def with_one_call_a_turn(turns: Sequence[Turn]) -> list[Turn]:
+    """For a template that would refuse or leave out a turn's second call. Each is followed by its result."""
+    results = {turn["tool_call_id"]: turn for turn in turns if turn["role"] == "tool"}
+    split: list[Turn] = []
+    for turn in turns:
+        if calls := turn.get("tool_calls"):
+            for call in calls:
+                said = turn if call is calls[0] else {"role": turn["role"], "content": ""}
+                split.append(said | {"tool_calls": [call]})
+                split += [results.pop(call["id"])] if call["id"] in results else []
+        elif turn["role"] != "tool" or turn["tool_call_id"] in results:
+            split.append(turn)
+    return split
 
 
 def with_calls_as_text(turns: Sequence[Turn], style: Format) -> list[Turn]:
@@ -77,9 +94,32 @@ def with_tools_described(turns: Sequence[Turn], tools: Sequence[Turn], style: Fo
         f"You have access to these tools:\n<tools>{json.dumps(tools, ensure_ascii=False)}</tools>\n\n"
         f"To call one, answer in exactly this format:\n{example}\nIf no tool is needed, answer in plain text."
     )
-    if turns and turns[0]["role"] in ("system", "developer"):
+    if turns and turns[0]["role"] in _INSTRUCTING:
         return [turns[0] | {"content": f"{turns[0]['content']}\n\n{description}"}, *turns[1:]]
     return [{"role": "system", "content": description}, *turns]
+
+
+def with_system_first(turns: Sequence[Turn]) -> list[Turn]:
+    """For a template with one place for the system. The opening messages share it; the user says the rest."""
+    opening = list(takewhile(lambda turn: turn["role"] in _INSTRUCTING, turns))
+    return [*([_joined(opening)] if opening else []), *with_system_from_user(turns[len(opening) :])]
+
+
+def with_system_from_user(turns: Sequence[Turn]) -> list[Turn]:
+    return [turn | {"role": "user"} if turn["role"] in _INSTRUCTING else turn for turn in turns]
+
+
+def with_roles_alternating(turns: Sequence[Turn]) -> list[Turn]:
+    """For a template that refuses two turns in a row from the user, or from the assistant."""
+    merged: list[Turn] = []
+    for turn in turns:
+        repeats = merged and merged[-1]["role"] == turn["role"] != "tool" and not merged[-1].get("tool_calls")
+        merged.append(_joined([merged.pop(), turn]) if repeats else turn)
+    return merged
+
+
+def _joined(turns: Sequence[Turn]) -> Turn:
+    return turns[-1] | {"content": "\n\n".join(turn["content"] for turn in turns if turn["content"])}
 
 
 def _short_id(position: int, index: int) -> str:

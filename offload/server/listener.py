@@ -8,11 +8,13 @@ from collections.abc import Iterable
 from offload.server.guard import Access, host_name, is_loopback
 from probes.errors import OffloadError, UsageError
 
+OLLAMA_PORT = 11434
+
 
 def bind(
     host: str, port: int, api_key: str | None, hosts: Iterable[str], origins: Iterable[str]
 ) -> tuple[socket.socket, Access]:
-    """The socket refuses connections until the server listens on it."""
+    """It listens at once, or another program could take the port while the model loads."""
     if api_key is not None and not (
         (api_key := api_key.strip()) and api_key.isascii() and api_key.isprintable()
     ):
@@ -34,16 +36,19 @@ def bind(
             socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix"
         )  # on Windows it steals
         listener.bind(address)
+        listener.listen()
     except OSError as error:
         listener.close()
-        fix = (
-            "stop what uses it, or choose another --port"
-            if error.errno == errno.EADDRINUSE
-            else "check --host and --port"
-        )
+        fix = _way_out(port) if error.errno == errno.EADDRINUSE else "check --host and --port"
         raise OffloadError(f"cannot listen on {host} port {port}: {error.strerror}; {fix}") from None
     names = frozenset(host_name(name.strip().split("://")[-1].rstrip("/")) for name in (host, *hosts)) - {""}
     return listener, Access(api_key, names if is_local else None, allowed)
+
+
+def _way_out(busy_port: int) -> str:
+    if busy_port == OLLAMA_PORT:
+        return f"it is also Ollama's port, so quit Ollama, or add --port {OLLAMA_PORT + 1} to run beside it"
+    return "stop what uses it, or choose another --port"
 
 
 def url_of(listener: socket.socket) -> str:

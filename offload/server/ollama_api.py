@@ -1,54 +1,25 @@
-"""/api/chat, /api/generate, and the endpoints that describe the model."""
+"""/api/chat and /api/generate."""
 
-import hashlib
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
-from datetime import UTC, datetime
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
 from offload.answer import Answer, Piece
-from offload.server.bodies import parse_body, read_body
 from offload.server.chat_fields import Message
 from offload.server.chats import ChatRequest
 from offload.server.exchange import LINES, WHOLE, Document, Exchange, Result
 from offload.server.logprobs import chat_logprobs
-from offload.server.ollama_fields import ChatFields, GenerateFields, Generation, ShowFields
+from offload.server.ollama_fields import ChatFields, GenerateFields, Generation
+from offload.server.ollama_models import timestamp
 from offload.server.replies import Delta
 from offload.server.service import Job, Service
-from placement.plan import CPU
-from placement.spec import tensors_of
-
-API_VERSION = "0.12.11"  # clients choose features by Ollama's version
-_NEVER = "9999-01-01T00:00:00Z"
 
 Deltas = Iterator[tuple[Delta, Piece | None]]
 
 
 def routes(service: Service) -> APIRouter:
     router = APIRouter()
-    listed, shown = _descriptions(service)
-
-    @router.api_route("/api/version", methods=["GET", "HEAD"])
-    async def version() -> Document:
-        return {"version": API_VERSION}
-
-    @router.api_route("/api/tags", methods=["GET", "HEAD"])
-    async def tags() -> Document:
-        return {"models": [listed]}
-
-    @router.get("/api/ps")
-    async def running() -> Document:
-        plan = service.model.plan
-        sizes = {device.name: device.total_bytes for device in plan.devices}
-        memory = {"size": sum(sizes.values()), "size_vram": sum(sizes.values()) - sizes[CPU]}
-        return {"models": [listed | memory | {"expires_at": _NEVER, "context_length": plan.context}]}
-
-    @router.post("/api/show")
-    async def show(request: Request) -> Document:
-        parse_body(await read_body(request), ShowFields)
-        return shown
 
     @router.post("/api/chat")
     async def chat() -> Response:
@@ -150,52 +121,4 @@ def _loaded(service: Service, shape: Callable[[Delta], Document]) -> Result:
 
 
 def _header(service: Service) -> Document:
-    return {"model": service.name, "created_at": _timestamp(time.time())}
-
-
-def _timestamp(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-
-
-def _descriptions(service: Service) -> tuple[Document, Document]:
-    """For /api/tags and /api/show. They name no file."""
-    model, spec = service.model, service.model.plan.spec
-    tensors = {tensor for block in spec.parts.values() for tensor in tensors_of(block)}
-    by_type: Counter[str] = Counter()
-    for tensor in tensors:
-        by_type[tensor.type] += tensor.elements
-    count = by_type.total()
-    details = {
-        "parent_model": "",
-        "format": "gguf",
-        "family": spec.architecture,
-        "families": [spec.architecture],
-        "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M",
-        "quantization_level": by_type.most_common(1)[0][0],
-    }
-    both = {"modified_at": _timestamp(service.started), "details": details}
-    size = {"size": sum(tensor.packed_bytes for tensor in tensors)}
-    digest = hashlib.sha256(f"{service.name} {sorted(by_type.items())}".encode()).hexdigest()
-    facts = {
-        "general.architecture": spec.architecture,
-        "general.basename": service.name,
-        "general.parameter_count": count,
-        f"{spec.architecture}.context_length": model.plan.context,  # what a request may use
-        f"{spec.architecture}.block_count": len(spec.layers),
-        f"{spec.architecture}.embedding_length": spec.hidden_size,
-    }
-    capabilities = [
-        "completion",
-        *["tools"] * model.has_chat_template,
-        *["thinking"] * service.chats.can_reason,
-    ]
-    return (
-        {"name": service.name, "model": service.name, "digest": digest} | size | both,
-        {
-            "modelfile": "",
-            "parameters": f"num_ctx {model.plan.context}",
-            "template": model.tokenizer.chat_template or "",
-        }
-        | {"model_info": facts, "capabilities": capabilities}
-        | both,
-    )
+    return {"model": service.name, "created_at": timestamp(time.time())}

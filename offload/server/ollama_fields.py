@@ -6,7 +6,7 @@ from pydantic import Field
 
 from offload.server.bodies import Annotations, Fields, Items
 from offload.server.chat_fields import Messages, Tools
-from offload.server.openai_fields import TopLogprobs
+from offload.server.sampling_fields import REPEAT_LAST_N, RepeatLastN, TopLogprobs, repetition_options
 
 
 class Options(Fields):
@@ -34,7 +34,7 @@ class Options(Fields):
     top_p: float | None = None
     min_p: float | None = None
     repeat_penalty: float | None = None
-    repeat_last_n: Annotated[int, Field(ge=-1)] = 64  # 0 is off, -1 the whole context
+    repeat_last_n: RepeatLastN = REPEAT_LAST_N
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     stop: Items[str] | None = None
@@ -62,8 +62,7 @@ class Generation(Annotations):
             "max_tokens": given.num_predict if given.num_predict > 0 else None,
             "seed": None if given.seed == -1 else given.seed,
             "top_k": None if given.top_k is None else max(given.top_k, 0),
-            "repetition_penalty": given.repeat_penalty if given.repeat_last_n else 1,
-            "repetition_window": max(given.repeat_last_n, 0),
+            **repetition_options(given.repeat_penalty, given.repeat_last_n),
             "logprobs": self.top_logprobs if self.logprobs else None,
         }
 

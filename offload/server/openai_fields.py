@@ -4,14 +4,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from offload.model import MOST_LOGPROBS
 from offload.server.bodies import Fields, Items
 from offload.server.chat_fields import Messages, Tools
 from offload.server.chats import ChatRequest
 from offload.server.errors import ApiError
+from offload.server.sampling_fields import REPEAT_LAST_N, RepeatLastN, TopLogprobs, repetition_options
 
 MOST_CHOICES = 128  # of one request: n for each of its prompts
-TopLogprobs = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 
@@ -39,7 +38,8 @@ class Generation(Fields):
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
     repetition_penalty: float | None = None
-    repeat_penalty: float | None = None
+    repeat_penalty: float | None = None  # llama.cpp's looks back only so far:
+    repeat_last_n: RepeatLastN = REPEAT_LAST_N
     logit_bias: Annotated[
         dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float], Field(fail_fast=True)
     ] = {}  # noqa: RUF012
@@ -50,13 +50,15 @@ class Generation(Fields):
     def options(self, choice: int) -> dict[str, Any]:
         """For `Model.generate`. Each of a prompt's choices has a seed of its own."""
         same = {"temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "ignore_eos"}
+        if self.repetition_penalty is None and {"repeat_penalty", "repeat_last_n"} & self.model_fields_set:
+            repetition = repetition_options(self.repeat_penalty, self.repeat_last_n)
+        else:
+            repetition = {"repetition_penalty": self.repetition_penalty}
         return self.model_dump(include=same) | {
+            **repetition,
             "top_k": None if self.top_k is None else max(self.top_k, 0),
-            "repetition_penalty": self.repeat_penalty
-            if self.repetition_penalty is None
-            else self.repetition_penalty,
             "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
-            "seed": None if self.seed is None else self.seed + choice,
+            "seed": None if self.seed is None or self.seed == -1 else self.seed + choice,
             "stop": self.stop or None,
         }
 
@@ -91,7 +93,7 @@ class ChosenTool(Fields):
 
 class ChatFields(Generation):
     messages: Annotated[Messages, Field(min_length=1)]
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_tokens: Annotated[int, Field(ge=1)] | Literal[-1] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
@@ -106,7 +108,7 @@ class ChatFields(Generation):
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         return super().options(choice) | {
-            "max_tokens": self.max_completion_tokens or self.max_tokens,
+            "max_tokens": self.max_completion_tokens or (None if self.max_tokens == -1 else self.max_tokens),
             "logprobs": self.top_logprobs if self.logprobs else None,
         }
 
@@ -132,14 +134,14 @@ class ChatFields(Generation):
 
 class CompletionFields(Generation):
     prompt: str | Items[int] | Items[str] | Items[Items[int]]
-    max_tokens: Annotated[int, Field(ge=0)] = 16
+    max_tokens: Annotated[int, Field(ge=-1)] = 16
     logprobs: TopLogprobs | None = None
     echo: bool = False
     response_format: ResponseFormat = ResponseFormat(type="text")
 
     def options(self, choice: int) -> dict[str, Any]:
         return super().options(choice) | {
-            "max_tokens": self.max_tokens,
+            "max_tokens": None if self.max_tokens == -1 else self.max_tokens,
             "logprobs": self.logprobs,
             "prompt_logprobs": self.echo and self.logprobs is not None,
             "json_schema": self.response_format.wanted_schema,

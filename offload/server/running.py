@@ -64,7 +64,6 @@ def run_server(service: Service, listener: socket.socket, access: Access, drain_
     )
     server = _Server(config, service, drain_seconds)
     signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises it again at the end, which would kill
-    listener.listen()
     url = url_of(listener)
     log.info(f"Serving {service.name} at {url} (Ollama clients) and {url}/v1 (OpenAI clients).")
     try:

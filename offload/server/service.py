@@ -12,6 +12,7 @@ from offload.model import Model
 from offload.server.chats import ChatStyle
 from offload.server.errors import ApiError
 from offload.server.metrics import Metrics
+from placement.plan import Plan
 
 
 class Job:
@@ -44,8 +45,7 @@ class Job:
 class Service:
     def __init__(self, model: Model, name: str | None, queue: int):
         self.model, self.started = model, int(time.time())
-        # Some converters store the path that they were given as the model's name.
-        self.name = name or "-".join(PureWindowsPath(model.plan.spec.name).name.split()) or "model"
+        self.name = name or _public_name(model.plan.spec.name)
         self.chats, self.metrics = ChatStyle(model), Metrics(model)
         self._most_jobs = model.plan.limits.parallel + queue
         self.threads = ThreadPoolExecutor(self._most_jobs, "request")
@@ -57,3 +57,17 @@ class Service:
             raise ApiError(429, message, code="queue_full")
         self.jobs.add(job := Job(self.model))
         return job
+
+
+def public_plan(plan: Plan, name: str) -> dict[str, Any]:
+    shown: dict[str, Any] = plan.to_json() | {"model": name}
+    if own := shown["draft"]:
+        shown["draft"] = _public_name(own)
+        for reason in shown["reasons"]:
+            reason["text"] = reason["text"].replace(own, shown["draft"])
+    return shown
+
+
+def _public_name(name: str) -> str:
+    """Some converters store the path that they were given as the model's name."""
+    return "-".join(PureWindowsPath(name).name.split()) or "model"

@@ -140,3 +140,32 @@ def test_a_template_that_knows_no_tools_loses_nothing(with_template):
     assert "Be brief." in system and '"name": "light"' in system
     assert assistant.count("<tool_call>") == 2
     assert "user\n<tool_response>\n2\n</tool_response>\n<tool_response>\n1\n</tool_response>" in user
+
+
+@pytest.mark.parametrize(
+    ("check", "expected"),
+    [
+        ("", "system:A|system:B|user:C|user:D|assistant:E|system:F|user:G|"),
+        ("{% if m.role == 'system' and not loop.first %}{% continue %}{% endif %}",
+         "system:A\n\nB|user:C|user:D|assistant:E|user:F|user:G|"),
+        ("{% if m.role == 'system' or not loop.first and m.role == loop.previtem.role %}"
+         "{{ raise_exception('roles must alternate') }}{% endif %}",
+         "user:A\n\nB\n\nC\n\nD|assistant:E|user:F\n\nG|"),
+    ],
+    ids=["takes all", "drops later system messages", "refuses system messages and repeats"],
+)  # fmt: skip
+def test_no_message_is_dropped_or_refused_for_its_place(with_template, check, expected):
+    chats, tokenizer = with_template(
+        "{% for m in messages %}" + check + "{{ m.role }}:{{ m.content }}|{% endfor %}"
+    )
+    roles = ["system", "developer", "user", "user", "assistant", "system", "user"]
+    messages = [Message(role=role, content=text) for role, text in zip(roles, "ABCDEFG", strict=True)]
+    assert spelled(tokenizer, chats.prompt(ChatRequest(messages)).tokens) == expected
+
+
+def test_a_template_that_shows_one_call_a_turn_gets_each_before_its_result(with_template):
+    chats, tokenizer = with_template(
+        "{# <tool_call> #}{% for m in messages %}"
+        "{{ m.tool_calls[0].function.values() | join if m.tool_calls else m.content }}|{% endfor %}"
+    )
+    assert spelled(tokenizer, chats.prompt(ChatRequest(HISTORY)).tokens) == "Be brief.|a{}|1|b{}|2|"

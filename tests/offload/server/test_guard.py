@@ -53,11 +53,15 @@ def test_unsafe_or_useless_arguments_are_refused_before_anything_is_bound(
     assert cause in capsys.readouterr().err
 
 
-def test_a_busy_port_is_reported_before_the_model_is_read(capsys):
-    with bind("127.0.0.1", 0, None, (), ())[0] as taken:
-        taken.listen()
-        assert exit_status(["serve", "missing.gguf", f"--port={taken.getsockname()[1]}"]) == 1
-    assert "choose another --port" in capsys.readouterr().err
+@pytest.mark.parametrize("is_ollama_s", [False, True])
+def test_a_busy_port_is_reported_before_the_model_is_read(capsys, monkeypatch, is_ollama_s):
+    with bind("127.0.0.1", 0, None, (), ())[0] as taken:  # as by a server that is still loading
+        port = taken.getsockname()[1]
+        if is_ollama_s:
+            monkeypatch.setattr("offload.server.listener.OLLAMA_PORT", port)
+        assert exit_status(["serve", "missing.gguf", f"--port={port}"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert (f"quit Ollama, or add --port {port + 1}" if is_ollama_s else "choose another --port") in line
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,19 @@ def test_sampling_options_reach_the_sampler(server, model):
     assert first.text == expected != second.text
 
 
+def test_llama_cpp_s_options_mean_what_they_do_there(server, model):
+    prompt, more = [*range(70, 200), *[5] * 70], {"ignore_eos": True, "repeat_penalty": 5}
+    options = {"temperature": 0, "max_tokens": 24, "ignore_eos": True, "repetition_penalty": 5}
+    near, far = (text_of(model.generate(prompt, repetition_window=window, **options)) for window in (64, 0))
+    assert complete(server, prompt, extra_body=more).choices[0].text == near != far
+    assert complete(server, prompt, extra_body=more | {"repeat_last_n": -1}).choices[0].text == far
+    first, second = (complete(server, "Hello", seed=-1, temperature=2).choices for _ in range(2))
+    assert first != second
+    long = [{"role": "user", "content": "Hello" * 220}]
+    for unlimited in (complete(server, [5] * 230, max_tokens=-1), chat(server, long, max_tokens=-1)):
+        assert unlimited.usage.total_tokens == 257
+
+
 def test_stop_strings(server):
     whole = complete(server, "Hello").choices[0].text
     stop = whole[9:12]
