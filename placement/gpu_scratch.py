@@ -21,8 +21,8 @@ STAGED_KV = "staged_kv"  # or recurrent state
 DRIVER_BYTES = 512 << 20  # the context, compiled kernels, graphs and cuBLAS's workspace
 LARGEST_TEMPORARY_BYTES = 64 << 20
 PEAK_BYTES_PER_WEIGHT = 8  # of a weight that plain torch expands: the float, and what is alive beside it
-# RAM for a process that uses a GPU. Importing torch and Triton takes 572 MiB; the rest is for the driver.
-HOST_LIBRARIES = Buffer("gpu_libraries", "overhead", "uint8", (768 << 20,))
+# Importing torch and Triton takes 291 MiB of RAM that cannot be reclaimed; the rest is for the driver.
+HOST_LIBRARIES = Buffer("gpu_libraries", "overhead", "uint8", (512 << 20,))
 
 
 def buffers(spec: ModelSpec, blocks: list[Block], limits: Limits) -> Iterator[Buffer]:

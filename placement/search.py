@@ -179,9 +179,8 @@ class _Family:
         if not possible.any():
             return
         ram_bytes = self.on_cpu(tables.part_bytes) + tables.scratch_bytes(CPU, self.cpu_kinds)
-        missing_bytes = np.where(
-            possible, (ram_bytes + HOST_LIBRARIES.size_bytes - budgets[CPU]).clip(0), np.inf
-        )
+        ram_bytes += HOST_LIBRARIES.size_bytes
+        missing_bytes = np.where(possible, (ram_bytes - budgets[CPU]).clip(0), np.inf)
         first = int(np.where(missing_bytes == missing_bytes.min(), seconds, np.inf).argmin())
         if limits.expert_cache_device:
             limits = replace(limits, expert_cache_bytes=int(cache_bytes[first]))

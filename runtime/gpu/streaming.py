@@ -146,7 +146,8 @@ def _traffic(user: Attend | Recur, step: Step) -> Traffic:
     if isinstance(user, Recur):
         slots = step.state_sources[: len(step.spans)], step.state_targets[: step.counts[Rows.TOKENS]]
         return Traffic(*(_runs(it[it >= 0].tolist()) for it in slots))
-    read, written = [], []
+    read: list[int] = []
+    written: list[int] = []
     for span, table in zip(
         step.spans, step.window_tables if user.attention.window else step.page_tables, strict=False
     ):

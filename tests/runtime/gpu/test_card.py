@@ -9,7 +9,7 @@ import torch
 from runtime.device import OutOfVramError
 from runtime.gpu.cuda import CudaDriver
 from runtime.step import Span
-from tests.support.split_models import ROUNDING, cache_limits, dense, logits_of, mixture
+from tests.support.split_models import MECHANISMS, ROUNDING, cache_limits, dense, logits_of, mixture
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 
@@ -40,6 +40,15 @@ def test_logits_are_the_cpus(model, limits, where, tolerance):
     with model(3).load(where, **limits) as executor:
         assert model(3).error(executor, np.median) < tolerance
         assert model(3).error(executor, np.median) < tolerance  # now from graphs
+
+
+@pytest.mark.parametrize("name", MECHANISMS)
+@pytest.mark.parametrize(("where", "limits"), [("00000000", {}), ("cccccccc", STREAMING)])
+def test_every_mechanism(name, where, limits, tolerance):
+    model = MECHANISMS[name]()
+    with model.load(where, **limits) as executor:
+        assert model.error(executor, np.median) < tolerance
+        assert model.error(executor, np.median) < tolerance  # now from graphs
 
 
 def test_expert_cache(tolerance):

@@ -6,8 +6,20 @@ import pytest
 import torch
 
 from runtime.gpu.operands import results_of
-from runtime.operations import AddProduct, Attend, Embed, Gate, Gather, Norm, Project, Route
-from tests.support.split_models import ROUNDING, mixture
+from runtime.operations import (
+    Activate,
+    AddProduct,
+    Attend,
+    Embed,
+    Gate,
+    Gather,
+    Norm,
+    Project,
+    ProjectHeads,
+    Recur,
+    Route,
+)
+from tests.support.split_models import ROUNDING, latent, mixture, recurrent
 from tests.support.virtual_gpu import CapturableKernels, VirtualDriver, VirtualGpus
 
 pytestmark = pytest.mark.split
@@ -39,19 +51,22 @@ def faulty(kind, fault, at_tokens=None):
     return Faulty
 
 
-def run(kernels):
+def run(kernels, model=mixture):
     gpus = VirtualGpus(kernels=kernels, watched=False)
-    with mixture().load("000000", gpus) as executor:
+    with model().load("0" * len(model().spec.parts), gpus) as executor:
         captures = gpus.count("captures")
         gpus.reset_counters()
-        assert mixture().error(executor) < ROUNDING
+        assert model().error(executor) < ROUNDING
     return captures, gpus.count("replays")
 
 
 @pytest.mark.parametrize("fault", [1.1, None], ids=["wrong", "idle"])
-@pytest.mark.parametrize("kind", [Embed, Gather, Norm, Project, Attend, Route, Gate, AddProduct])
+@pytest.mark.parametrize(
+    "kind", [Embed, Gather, Norm, Activate, Project, ProjectHeads, Attend, Recur, Route, Gate, AddProduct]
+)
 def test_any_wrong_kernel_leads_to_plain_torch_and_a_note(kind, fault, caplog):
-    assert run(faulty(kind, fault))[1] == 0
+    model = {Activate: recurrent, Recur: recurrent, ProjectHeads: latent}.get(kind, mixture)
+    assert run(faulty(kind, fault), model)[1] == 0
     (note,) = caplog.messages
     assert "plain torch" in note and kind.__name__ in note
 
@@ -82,7 +97,7 @@ def test_right_kernels_are_checked_once_for_each_driver(monkeypatch, caplog):
     [
         (2.0, False),
         (torch.AcceleratorError("illegal memory access"), False),
-        (OSError("no C compiler"), True),
+        (OSError("libcuda.so not found"), True),
     ],
 )
 def test_a_fault_is_remembered_unless_it_may_have_been_mended(fault, tried_again, caplog):

@@ -45,7 +45,7 @@ def test_with_cached_experts(name):
         assert 0 < executor.expert_hit_rate < 1
 
 
-@pytest.mark.parametrize("kv_type", KV_TYPES.keys() - {"f16"})
+@pytest.mark.parametrize("kv_type", sorted(KV_TYPES.keys() - {"f16"}))
 @pytest.mark.parametrize("model", [windowed, latent])
 def test_quantized_pages_pass_between_a_streaming_gpu_and_the_cpu(model, kv_type):
     """Now and then the devices round a value to different codes, which moves some rows."""

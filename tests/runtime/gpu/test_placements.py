@@ -6,7 +6,7 @@ import pytest
 
 from placement.plan import PAGE_TOKENS
 from runtime.step import Span
-from tests.support.split_models import ROUNDING, dense, logits_of, mixture
+from tests.support.split_models import ROUNDING, dense, logits_of, mixture, recurrent
 from tests.support.virtual_gpu import VirtualGpus
 
 pytestmark = pytest.mark.split
@@ -74,6 +74,15 @@ def test_steps_share_the_graph_of_their_padded_size_and_long_ones_have_none():
             logits_of(executor, Span(range(count), 0, [0, 1]))
             captures.append((gpus.count("captures"), gpus.count("replays")))
     assert captures == [(0, 1), (1, 0), (0, 1), (1, 0), (0, 1), (0, 1), (0, 0)]
+
+
+def test_a_step_that_checks_guesses_replays_graphs_for_its_layers_and_its_head():
+    gpus = VirtualGpus(watched=False)
+    with recurrent().load("c0c00000", gpus, draft_tokens=3) as executor:
+        for count in (4, 3):
+            gpus.reset_counters()
+            logits_of(executor, Span(range(count), 0, [0], count, state_targets=range(count)))
+    assert (gpus.count("launches"), gpus.count("replays")) == (0, 3)
 
 
 def test_an_abandoned_step_leaves_nothing_queued():

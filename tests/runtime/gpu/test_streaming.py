@@ -4,9 +4,12 @@ from itertools import permutations
 import pytest
 
 from placement.plan import CPU, PAGE_TOKENS
+from placement.planner import best_plan
+from placement.request import Request
 from placement.spec import tensors_of
 from runtime.device import Lane
 from runtime.step import Span
+from tests.support.specs import LLAMA3_8B, make_gpu, make_hardware
 from tests.support.split_models import ROUNDING, dense, logits_of, mixture
 from tests.support.virtual_gpu import VirtualGpus
 
@@ -50,6 +53,12 @@ def test_a_weight_crosses_once_a_chunk_and_only_the_sequences_pages_do(model):
         page_bytes = 3 * PAGE_TOKENS * 2 * 2 * 32 * 2  # layers, tokens, keys and values, heads, size, float16
         assert (gpus.count("kv_up_bytes"), gpus.count("kv_down_bytes")) == (3 * page_bytes, 2 * page_bytes)
         assert gpus.count("waits") == 2  # for the last feed-forward's input and for the logits
+
+
+def test_no_staging_is_planned_for_what_never_streams():
+    plans = dense().plan("c000cc", **STREAMING), best_plan(LLAMA3_8B, make_hardware(make_gpu(24)), Request())
+    assert not [it for plan in plans for device in plan.devices for it in device.buffers if "stag" in it.name]
+    assert plans[1].limits.chunk > 512 and not plans[1].limits.stream_from
 
 
 def test_a_short_prompt_stays_on_the_cpu():
