@@ -5,7 +5,7 @@ target, and no other program touches that part. Arguments that end in `_word` ar
 descriptor.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import triton
 import triton.language as tl
@@ -19,8 +19,9 @@ SCAN = tl.constexpr(512)
 _WORDS = ["count_word", "sequences_word", "sources_word", "targets_word"]
 
 
-class Rule(NamedTuple):
-    """The sizes of a `DeltaRule`, as one compile-time constant."""
+@dataclass(frozen=True)
+class Rule:
+    """The sizes of a `DeltaRule`, as one compile-time constant. Triton 3.6 would take a tuple apart."""
 
     heads: int
     key_heads: int
@@ -88,11 +89,11 @@ def convolve(
         live = (token < end) & inside
         target = tl.load(step + targets_word + token, token < end, -1)
         shifted: tl.tuple = ()
-        for tap in tl.static_range(rule.taps):
+        for tap in tl.static_range(held + 1):
             read = token - held + tap
             shifted += (tl.load(inputs + read * rule.channels + channel, live & (read >= first), 0.0),)
         sums = tl.zeros((TOKENS, PADDED), tl.float32)
-        for tap in tl.static_range(rule.taps):
+        for tap in tl.static_range(held + 1):
             values = shifted[tap]
             for age in tl.static_range(tap, held):
                 values = tl.where(token - first + tap == age, earlier[age], values)

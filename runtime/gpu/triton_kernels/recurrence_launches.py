@@ -1,5 +1,7 @@
 """The launches of `Recur`."""
 
+from dataclasses import fields
+
 from placement.triton_scratch import CHUNK_TOKENS, PARTIALS
 from runtime.gpu.triton_kernels import recurrence
 from runtime.gpu.triton_kernels.launch import Launch, ceil_div, power_of_two
@@ -14,7 +16,7 @@ BY_TOKEN, IN_CHUNKS = (32, 8), (16, 4)
 
 def recur(launch: Launch, operation: Recur) -> None:
     tensors, layout, block = launch.tensors, launch.layout, operation.rule
-    rule = recurrence.Rule._make(getattr(block, name) for name in recurrence.Rule._fields)
+    rule = recurrence.Rule(*(getattr(block, field.name) for field in fields(recurrence.Rule)))
     sequences = min(launch.tokens, launch.limits.parallel)
     where = layout.sequences.offset, layout.state_sources.offset, layout.state_targets.offset
     convolved, state = tensors[operation.convolved], tensors[operation.state]
