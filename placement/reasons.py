@@ -68,7 +68,8 @@ def _context(plan: Plan, request: Request) -> str:
             f"{limits.context:,} tokens, {origin}. {limits.parallel} requests share {limits.kv_type} KV "
             f"for {limits.pages * PAGE_TOKENS:,} tokens (--kv-tokens); when it is full, the newest waits."
         )
-    further = replace(limits, parallel=limits.parallel + 1, kv_tokens=None)
+    snapshots = limits.snapshots and limits.snapshots + 1
+    further = replace(limits, parallel=limits.parallel + 1, snapshots=snapshots, kv_tokens=None)
     slot_bytes = _parts_bytes(plan, further) - _parts_bytes(plan, limits)
     return (
         f"{limits.context:,} tokens, {origin}. Its {limits.kv_type} KV is reserved in full for "

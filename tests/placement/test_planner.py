@@ -83,8 +83,8 @@ def test_the_budget_is_what_is_free_and_the_holder_is_named():
 def test_one_user_gets_one_slot_and_is_told_what_another_costs():
     one, two = (planned(GEMMA3_27B, make_gpu(48), context=8192, **more) for more in ({}, {"parallel": 2}))
     assert one.limits.parallel == 1
-    assert total(two, "kv") == 2 * total(one, "kv")
-    assert f"takes {total(one, 'kv') / GIB:.1f} GiB" in reason(one, "context")
+    assert total(one, "kv") < total(two, "kv") <= 2 * total(one, "kv")  # windows share the room for a chunk
+    assert f"takes {(total(two, 'kv') - total(one, 'kv')) / GIB:.1f} GiB" in reason(one, "context")
 
 
 def test_slightly_too_big_means_slightly_less_on_the_gpu():
@@ -98,7 +98,8 @@ def test_slightly_too_big_means_slightly_less_on_the_gpu():
 def test_sliding_window_layers_are_sized_by_their_window():
     plan = planned(GEMMA3_27B, make_gpu(48), context=131072)
     token_bytes = 2 * 16 * 128 * 2
-    assert total(plan, "kv") == token_bytes * (10 * 131072 + 52 * (1024 + plan.limits.chunk))
+    window_tokens = 1024 + plan.limits.chunk + plan.limits.snapshots * (1024 + 32)
+    assert total(plan, "kv") == token_bytes * (10 * 131072 + 52 * window_tokens)
 
 
 def test_unequal_layers_fill_unequal_cards_by_their_bytes():
