@@ -17,6 +17,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from probes.cpu import last_level_cache_bytes, usable_cores
+from probes.interrupts import interrupts_held
 from probes.ram import read_ram
 
 _LINE_WORDS = 8  # one 64-byte cache line
@@ -50,7 +51,8 @@ class ReadMeter:
         with ThreadPoolExecutor(usable_cores()) as pool:
             for index, block in enumerate(self._blocks):
                 pool.submit(np.add, ramp, index * _BLOCK_WORDS, out=block)
-            fold_block(ramp, *_PATTERNS[0])  # compiles meanwhile
+            with interrupts_held():
+                fold_block(ramp, *_PATTERNS[0])  # compiles meanwhile
 
     def read_gbps(self, threads: int, rounds: int = 3) -> float:
         """Takes about 0.06 s, and 0.02 s more for each round."""
@@ -108,7 +110,8 @@ def measure_core_gflops() -> float:
     """A float32 product whose operands stay in the first-level cache."""
     rows, repeats = _aligned(7, 1024, np.float32), 4000
     rows.fill(1)
-    best_s = min(timeit.repeat(lambda: multiply_rows(rows, repeats), number=1, repeat=20))
+    with interrupts_held():  # the first round compiles
+        best_s = min(timeit.repeat(lambda: multiply_rows(rows, repeats), number=1, repeat=20))
     return 2 * 3 * 4 * rows.shape[1] * repeats / best_s / 1e9
 
 

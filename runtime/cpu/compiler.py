@@ -1,22 +1,31 @@
 """Compiles with numba into a disk cache that is keyed on every kernel source and on the target.
 
-numba's own cache notices changes only in a function's own file, and kernels here are made from many.
+numba's own cache notices changes only in a function's own file, runs damaged machine code as it finds it,
+and fails on a full disk.
 """
 
-import shutil
+import pickle
+import sys
 import threading
+import zlib
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from typing import Any
 
+import llvmlite
 import numba
+from numba.core import serialize
+from numba.core.caching import NullCache
+from numba.core.ccallback import CFunc
+from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
 
-from probes.cache import cache_folder
+from probes.cache import cache_folder, digest, write_file
+from probes.interrupts import interrupts_held
 from runtime.fingerprint import kernel_fingerprint
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # kernels neither raise nor allocate
+_GZIP = 31  # zlib's name for the framing with a CRC-32
 _lock = threading.Lock()
 
 inline = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
@@ -30,36 +39,52 @@ def target() -> tuple[str, str, frozenset[str]]:
     return triple, processor, frozenset(name[1:] for name in features.split(",") if name.startswith("+"))
 
 
-@cache
 def callback(function: Callable[..., Any], arguments: int, variant: str = "") -> Any:
     """A C function from `arguments` int64 to one. Closures of one function differ in `variant`."""
-    signature = numba.int64(*[numba.int64] * arguments)
-    return _compile(numba.cfunc(signature, cache=True, **_OPTIONS), function, variant)
+    with _lock:
+        return _compile(function, arguments, variant, for_python=False)
+
+
+def entry_point(function: Callable[..., Any], arguments: int) -> Callable[..., int]:
+    """A function of `arguments` integers that Python can call, and that releases the GIL."""
+    with _lock:
+        return _compile(function, arguments, "", for_python=True)
 
 
 @cache
-def entry_point(function: Callable[..., Any], arguments: int) -> Callable[..., int]:
-    """A function of `arguments` integers that Python can call, and that releases the GIL."""
-    signature = numba.int64(*[numba.int64] * arguments)
-    return _compile(numba.njit(signature, cache=True, nogil=True, **_OPTIONS), function, "")
-
-
-def _compile(decorator: Callable[[Any], Any], function: Any, variant: str) -> Any:
-    # A folder for each function: launches that compile at once then never share an index.
-    name = "-".join(filter(None, (function.__module__, function.__name__, variant)))
-    folder = cache_folder() / "kernels" / kernel_fingerprint() / target()[1] / name
+def _compile(function: Any, arguments: int, variant: str, for_python: bool) -> Any:
     function.__qualname__ = f"{function.__name__}_{variant}_{kernel_fingerprint()}"
-    with _lock:
+    parameters = (numba.int64,) * arguments
+    if for_python:
+        kernel = numba.njit(nogil=True, **_OPTIONS)(function)
+    else:
+        kernel = CFunc(function, (parameters, numba.int64), {}, _OPTIONS)
+    kernel._cache = _KernelFile("-".join(filter(None, (function.__module__, function.__name__, variant))))
+    with interrupts_held():
+        if for_python:
+            kernel.compile(numba.int64(*parameters))
+            kernel.disable_compile()
+        else:
+            kernel.compile()
+    return kernel
+
+
+class _KernelFile(NullCache):
+    """One function's machine code, with a checksum. A damaged file counts as absent."""
+
+    def __init__(self, name: str):
+        triple, processor, features = target()
+        tools = [sys.implementation.cache_tag, numba.__version__, llvmlite.__version__]
+        key = digest([kernel_fingerprint(), triple, processor, sorted(features), tools])
+        self._path = cache_folder() / "kernels" / key / f"{name}.gz"
+
+    def load_overload(self, _signature: Any, context: Any) -> Any:
         try:
-            return _compile_into(folder, decorator, function)
-        except Exception:  # a damaged cache file fails in any way that unpickling can
-            shutil.rmtree(folder, ignore_errors=True)
-            return _compile_into(folder, decorator, function)
+            saved = zlib.decompress(self._path.read_bytes(), _GZIP)
+        except (OSError, zlib.error):
+            return None
+        context.refresh()
+        return CompileResult._rebuild(context, *pickle.loads(saved))
 
-
-def _compile_into(folder: Path, decorator: Callable[[Any], Any], function: Any) -> Any:
-    users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
-    try:
-        return decorator(function)
-    finally:
-        numba.config.CACHE_DIR = users_folder
+    def save_overload(self, _signature: Any, result: Any) -> None:
+        write_file(self._path, zlib.compress(serialize.dumps(result._reduce()), wbits=_GZIP))

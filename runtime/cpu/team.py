@@ -76,6 +76,7 @@ class Team:
         ).view(np.int64)
         self._words[_SETTINGS // 8 :][: len(settings)] = settings
         self._scratch, self._program = scratch, np.empty(0)  # kept alive for as long as threads may use them
+        self._running = 0
         self._command = entry_point(_command, 3)
         self._workers = [
             threading.Thread(target=self._serve, args=(member,), name=f"offload-{member}", daemon=True)
@@ -86,14 +87,14 @@ class Team:
 
     def start(self, program: np.ndarray) -> None:
         self.finish()
-        self._program = program
+        self._program, self._running = program, 1
         self._command(self._shared, _START, program.ctypes.data)
 
     def finish(self) -> None:
         """Work until the program ends. An interrupt abandons it after the open operation."""
         try:
-            while self._words[_RUNNING // 8]:
-                self._command(self._shared, _WORK, 0)
+            while self._running:
+                self._running = self._command(self._shared, _WORK, 0)
         except BaseException:
             self._words[_CANCELLED // 8] = 1
             self.finish()
@@ -113,6 +114,7 @@ class Team:
 
 
 def _command(shared: int, command: int, argument: int) -> int:
+    """Returns whether a program runs. The load is atomic, so that whoever sees its end sees its results."""
     if command == _START:
         exchange(shared + _CANCELLED, 0)
         exchange(shared + _RUNNING, 1)
@@ -122,7 +124,7 @@ def _command(shared: int, command: int, argument: int) -> int:
     else:
         exchange(shared + _CLOSED, 1)
         _wake(shared, 1, _team(shared + _SETTINGS).threads)
-    return 0
+    return atomic_load(shared + _RUNNING)
 
 
 @routine

@@ -44,12 +44,12 @@ def test_a_folder_that_cannot_be_made_only_warns(own_cache, caplog):
 
 
 def test_a_full_disk_keeps_the_old_value_and_leaves_no_litter(own_cache, monkeypatch):
-    def write_half(path, text, **_):
-        path.write_bytes(text[:10].encode())
+    def write_half(path, content):
+        path.write_text(content[:10].decode())
         raise OSError(errno.ENOSPC, "No space left on device")
 
     write_cached("rates", "key", 1)
-    monkeypatch.setattr(Path, "write_text", write_half)
+    monkeypatch.setattr(Path, "write_bytes", write_half)
     write_cached("rates", "key", 2)
     assert read_cached("rates", "key") == 1
     assert len(list(own_cache.iterdir())) == 1

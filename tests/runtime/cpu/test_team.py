@@ -68,7 +68,7 @@ def test_workers_go_on_without_the_caller_then_sleep_and_end_on_close():
     assert threading.active_count() == before
 
 
-def test_an_interrupt_abandons_the_program_and_leaves_the_team_usable():
+def test_an_interrupt_abandons_the_program_and_leaves_the_team_usable(ctrl_c):
     with make_team(2) as team:
         records, program = make_program([20_000] * 200_000)  # a minute's work
         threading.Timer(0.05, _thread.interrupt_main).start()
