@@ -16,7 +16,7 @@ VERSION = "0.1.0"  # a test keeps it equal to pyproject.toml's
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-# One line for each command, in the order that help lists them: run, serve, plan, probe, bench.
+# In the order that help lists them.
 app.command()(run.run)
 app.command()(serve.serve)
 app.command()(plan.plan)

@@ -43,8 +43,9 @@ def path_on_disk(model: str | os.PathLike[str]) -> Path | None:
     """Like `fetch`, but None for a shape and for a model that would have to be downloaded."""
     name = _name(model)
     if name and (hub_model := _hub_model(name)):
-        entry = cached_model(*hub_model)
-        return entry and (entry.path if entry.path.suffix.lower() == ".gguf" else entry.path.parent)
+        if (entry := cached_model(*hub_model)) is None:
+            return None
+        return entry.path if entry.path.suffix.lower() == ".gguf" else entry.path.parent
     return None if name and find_shape(name) else _local_path(model)
 
 
@@ -107,4 +108,6 @@ def _local_path(model: str | os.PathLike[str], shapes: Sequence[str] = ()) -> Pa
     hint = f"; did you mean {printable(close[0])}?" if close else ""
     if shapes and not close and path.parent == Path() and not path.name.lower().endswith(_FILE_SUFFIXES):
         hint = f"; the shapes known by name are {', '.join(shapes)}"
+    if name and _HUB_MODEL.fullmatch(name) and not name.lower().endswith(_FILE_SUFFIXES):
+        hint = hint or f"; for the hub's model, write hf.co/{name}"  # a folder here has its owner's name
     raise ModelError(f"no such file or folder: {printable(str(path))}{hint}")

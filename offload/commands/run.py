@@ -2,14 +2,17 @@
 
 import json
 import sys
+import threading
 from typing import Annotated
 
 import typer
 
 from offload.commands import options
+from offload.console import say
 from probes.errors import UsageError
 
 MOST_INPUT_BYTES = 64 << 20
+SILENT_WAIT_SECONDS = 2.0
 
 
 def run(
@@ -90,7 +93,7 @@ def _with_piped_input(prompt: str | None) -> str | None:
     at_terminal = sys.stdin is not None and sys.stdin.isatty()
     if at_terminal and prompt is None:
         return None
-    data = b"" if at_terminal or sys.stdin is None else sys.stdin.buffer.read(MOST_INPUT_BYTES + 1)
+    data = b"" if at_terminal or sys.stdin is None else _read_pipe()
     if len(data) > MOST_INPUT_BYTES:
         raise UsageError(f"the piped input is over the limit of {MOST_INPUT_BYTES >> 20} MiB")
     try:
@@ -102,3 +105,14 @@ def _with_piped_input(prompt: str | None) -> str | None:
     if not (text := "\n\n".join(part for part in (piped.rstrip("\n"), prompt or "") if part.strip())):
         raise UsageError("the prompt is empty; give one, pipe one in, or chat from a terminal")
     return text
+
+
+def _read_pipe() -> bytes:
+    """ssh and many launchers leave a pipe open that nobody writes to, which would look like a hang."""
+    message = "Waiting for the piped input to end. If there is none, add </dev/null to the command."
+    note = threading.Timer(SILENT_WAIT_SECONDS, say, [message])
+    note.start()
+    try:
+        return sys.stdin.buffer.read(MOST_INPUT_BYTES + 1)
+    finally:
+        note.cancel()

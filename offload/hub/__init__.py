@@ -1,6 +1,6 @@
 """Models from the Hugging Face hub. One that is whole in the cache is used without any network."""
 
-import sys
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,8 @@ from runtime.files.model_file import LocalFile
 if TYPE_CHECKING:
     from offload.hub.remote import RemoteFile
 
+log = logging.getLogger("offload")
+
 
 def hub_entry(repo: str, tag: str | None) -> "LocalFile | RemoteFile":
     """A GGUF file or a config.json: in the cache, or else on the hub and read by ranges."""
@@ -21,7 +23,7 @@ def hub_entry(repo: str, tag: str | None) -> "LocalFile | RemoteFile":
 
         entry = remote_entry(repo, tag)
     if tag is None and entry.path.name != CONFIG_NAME:
-        print(f"Using {printable(entry.path.name)}; choose another as in {repo}:Q8_0", file=sys.stderr)
+        log.info(f"Using {printable(entry.path.name)}; choose another as in {repo}:Q8_0")
     return entry
 
 

@@ -1,5 +1,6 @@
 """The Hugging Face cache, which other tools share: models--ORG--NAME/snapshots/COMMIT/FILE."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,10 +23,8 @@ def repo_cache(repo: str) -> Path:
 
 
 def cached_model(repo: str, tag: str | None) -> LocalFile | None:
-    """The newest whole copy. A file gets its name in a snapshot only once it is complete."""
-    snapshots = sorted(
-        repo_cache(repo).glob("snapshots/*"), key=lambda path: path.stat().st_mtime, reverse=True
-    )
+    """A whole copy. A file gets its name in a snapshot only once it is complete."""
+    snapshots = _snapshots_of_main(repo_cache(repo))
     for snapshot in snapshots if tag is None else ():
         config = LocalFile(snapshot / CONFIG_NAME)
         with suppress(ModelError):
@@ -38,3 +37,14 @@ def cached_model(repo: str, tag: str | None) -> LocalFile | None:
         if all((snapshot / shard).is_file() for shard in shard_names(name))
     }
     return whole[chosen] if (chosen := choose_gguf(gguf_models(whole), tag)) else None
+
+
+def _snapshots_of_main(folder: Path) -> list[Path]:
+    """The main branch's, then the newest. What was fetched for another branch or tag is another model."""
+    refs = {path: path.read_bytes().strip() for path in (folder / "refs").rglob("*") if path.is_file()}
+    main = refs.get(folder / "refs" / constants.DEFAULT_REVISION)
+    others = set(refs.values()) - {main}
+    snapshots = [path for path in folder.glob("snapshots/*") if os.fsencode(path.name) not in others]
+    return sorted(
+        snapshots, key=lambda path: (os.fsencode(path.name) == main, path.stat().st_mtime), reverse=True
+    )

@@ -1,11 +1,13 @@
 """Downloads into the Hugging Face cache. An interrupted file resumes, as it does not in the hub's client."""
 
 import hashlib
+import logging
 import shutil
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from huggingface_hub import constants, hf_hub_download
 from huggingface_hub.errors import HTTPError
 from rich.console import Console
@@ -25,6 +27,8 @@ from runtime.files.gguf_header import shard_names
 from runtime.files.safetensors_header import INDEX_NAME, weight_files
 from runtime.text.folder_vocabulary import TEXT_FILES, TOKENIZER_NAME
 
+log = logging.getLogger("offload")
+
 
 def download_model(entry: RemoteFile, repo_cache: Path) -> Path:
     """Returns where `entry` now lies. What the headers show to be unusable is refused first."""
@@ -34,7 +38,7 @@ def download_model(entry: RemoteFile, repo_cache: Path) -> Path:
     with hub_errors(entry.repo):
         try:
             partials.mkdir(parents=True, exist_ok=True)
-            with FileLock(partials / "lock"):  # a second launch waits, and then finds the files there
+            with _take_turn(FileLock(partials / "lock"), entry.repo):
                 _download(
                     [file for file in files if not (snapshot / file.name).is_file()], partials, snapshot
                 )
@@ -45,6 +49,15 @@ def download_model(entry: RemoteFile, repo_cache: Path) -> Path:
                 f"cannot write to {repo_cache}: {error.strerror}; set HF_HOME to another folder"
             ) from None
     return snapshot / entry.name
+
+
+def _take_turn(lock: FileLock, repo: str) -> AbstractContextManager[object]:
+    """A second launch waits, and then finds the files there."""
+    try:
+        return lock.acquire(timeout=0)
+    except Timeout:
+        log.info(f"Waiting for another launch that is downloading from {repo}...")
+        return lock.acquire()
 
 
 def _needed_files(entry: RemoteFile) -> list[RemoteFile]:

@@ -1,7 +1,11 @@
+import logging
+import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from filelock import FileLock
 from huggingface_hub import constants
 
 from offload.hub.choice import choose_gguf, gguf_models
@@ -68,9 +72,10 @@ def test_a_folder_that_lacks_a_file_is_completed(hub, published, lost):
     assert path.read_bytes() == published[0][path.name]
 
 
-def test_a_tag_brings_all_shards_and_no_tag_says_what_it_chose(hub, capsys):
+def test_a_tag_brings_all_shards_and_no_tag_says_what_it_chose(hub, caplog):
+    caplog.set_level(logging.INFO, "offload")
     assert fetch(REPO).name == "tiny.q4_0.gguf"
-    assert "Using tiny.q4_0.gguf" in capsys.readouterr().err
+    assert "Using tiny.q4_0.gguf" in caplog.text
     first = fetch(f"{REPO}:q8_0")
     assert open_checkpoint(first).spec.embedding.type == "Q8_0"
     hub.requests = 0
@@ -122,6 +127,42 @@ def test_two_launches_download_once(hub):
     with ThreadPoolExecutor(2) as pool:
         assert [path.read_bytes() for path in pool.map(fetch, [REPO, REPO])] == [content, content]
     assert [count for *_, count in hub.sent if count > MIB] == [len(content)]
+
+
+def test_a_launch_says_that_it_waits_for_another(hub, caplog):
+    caplog.set_level(logging.INFO, "offload")
+    (path := fetch(REPO)).unlink()
+    with ThreadPoolExecutor(1) as pool:
+        with FileLock(path.parents[2] / "partial" / path.parent.name / "lock"):
+            second, end = pool.submit(fetch, REPO), time.monotonic() + 20
+            while "Waiting for another launch" not in caplog.text:
+                assert time.monotonic() < end
+                time.sleep(0.01)
+            assert not path.exists()
+        assert second.result().is_file()
+
+
+@pytest.mark.parametrize("kind", [0, 1], ids=["safetensors", "gguf"])
+def test_another_tools_copy_of_another_branch_is_not_taken(hub, published, kind):
+    hub.files = published[kind]
+    path = fetch(REPO)
+    snapshot = path.parent if kind else path
+    refs = snapshot.parents[1] / "refs"
+    refs.mkdir()
+    (refs / "step-1000").write_text(shutil.copytree(snapshot, snapshot.with_name("b" * 40)).name)
+    shutil.rmtree(snapshot)
+    assert fetch(REPO) == path
+    (refs / "main").write_text(snapshot.name)
+    (shutil.copytree(snapshot, snapshot.with_name("c" * 40)) / "newer").touch()
+    assert fetch(REPO) == path
+
+
+def test_a_folder_with_the_owners_name_gets_a_way_to_the_hub(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / REPO).parent.mkdir()
+    with pytest.raises(ModelError, match=f"write hf.co/{REPO}"):
+        fetch(REPO)
+    assert fetch(f"hf.co/{REPO}").is_file()
 
 
 def test_each_failure_names_its_cause(hub, monkeypatch, tmp_path):

@@ -41,6 +41,17 @@ def test_piped_input_joins_the_prompt(run, tiny_gguf, piped):
     assert (joined["text"], joined["prompt_tokens"]) == (typed["text"], typed["prompt_tokens"])
 
 
+def test_a_pipe_that_stays_open_is_named(monkeypatch, tmp_path):
+    reading, writing = os.pipe()
+    notes = []
+    monkeypatch.setattr("offload.commands.run.SILENT_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr("offload.commands.run.say", lambda note: (notes.append(note), os.close(writing)))
+    with os.fdopen(reading) as pipe:
+        monkeypatch.setattr(sys, "stdin", pipe)
+        assert exit_status(["run", str(tmp_path / "absent.gguf"), "the"]) == 1
+    assert len(notes) == 1 and "</dev/null" in notes[0]
+
+
 def test_failures_are_one_line_with_the_cause(run, tiny_gguf, tmp_path):
     data = tiny_gguf.read_bytes()
     (tmp_path / "cut.gguf").write_bytes(data[:-5000])
