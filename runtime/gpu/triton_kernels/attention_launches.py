@@ -54,6 +54,8 @@ def attend(launch: Launch, operation: Attend) -> None:
 
     widest = min((it for it in TILINGS if it >= key_sizes[1] + value_sizes[1]), default=max(TILINGS))
     tiling = TILINGS[widest][tokens * group > FEW_QUERIES]
+    if block.latent and launch.limits.kv_type != "f16":  # its values are widened once for each of two dots
+        tiling = tiling._replace(passes=2)
     tiles, window = ceil_div(tokens * group, tiling.queries), block.window or launch.limits.context
     shares = min(
         MAX_SHARES,

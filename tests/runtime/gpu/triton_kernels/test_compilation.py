@@ -80,7 +80,7 @@ def test_each_tuned_type_on_some_target(index, name):
         ("gpt-oss-20b", (Attend, Gate), 1, "fp8", 80),
         ("gemma-4-31b", (Attend,), 512, "f16", 89),
         ("gemma-3-27b", (Attend,), 1, "q4", "gfx1100"),
-        ("glm-4.7-flash", (Attend,), 512, "f16", 120),
+        ("glm-4.7-flash", (Attend,), 512, "q4", 86),
         ("deepseek-v3", (Attend, Route, ProjectHeads), 1, "q8", 90),
     ],
 )
