@@ -53,9 +53,8 @@ def attend(launch: Launch, operation: Attend) -> None:
     )  # fmt: skip
 
     widest = min((it for it in TILINGS if it >= key_sizes[1] + value_sizes[1]), default=max(TILINGS))
-    tiling = TILINGS[widest][tokens * group > FEW_QUERIES]
-    if block.latent and launch.limits.kv_type != "f16":  # its values are widened once for each of two dots
-        tiling = tiling._replace(passes=2)
+    crowded = block.latent and launch.limits.kv_type != "f16"  # unpacking for two dots fills the registers
+    tiling = TILINGS[widest][tokens * group > FEW_QUERIES and not crowded]
     tiles, window = ceil_div(tokens * group, tiling.queries), block.window or launch.limits.context
     shares = min(
         MAX_SHARES,
