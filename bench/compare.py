@@ -9,6 +9,7 @@ and the arithmetic of a floating-point prefill with a product that stays in cach
 """
 
 import argparse
+import math
 import re
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -20,7 +21,8 @@ import offload
 from bench.peer import Peer
 from bench.rounds import Rounds, alternate, rate
 from bench.text import PROSE
-from placement.spec import EMBEDDING, HEAD, ModelSpec, tensors_of
+from placement.products import products_of
+from placement.spec import HEAD, Attention, ModelSpec
 from probes.cpu_speed import ReadMeter, measure_core_gflops
 
 _PASSES = 8
@@ -70,15 +72,15 @@ def per_token(spec: ModelSpec, work: Work) -> tuple[float, float]:
     """The file's bytes and the cache's that decoding reads, and the operations of a prompt's token."""
     size_bytes = operations = 0.0
     for part, block in spec.parts.items():
-        for tensor in tensors_of(block) if part != EMBEDDING else ():
-            share = block.router.used / tensor.experts if tensor.experts > 1 else 1
-            size_bytes += share * tensor.weight_type.file_row_bytes(tensor.elements)
-            skipped = part == HEAD or (part.layer == len(spec.layers) - 1 and part.kind != "attention")
-            operations += 0 if skipped else 2 * share * tensor.elements
-        if part.kind == "attention":
-            seen = work.depth + work.tokens / 2
-            size_bytes += 4 * seen * block.kv_heads * block.head_size
-            operations += 4 * seen * block.heads * block.head_size
+        skipped = part == HEAD or (part.layer == len(spec.layers) - 1 and part.kind != "attention")
+        for product in products_of(block):
+            weights = product.matrices * product.weight.rows * product.weight.columns
+            size_bytes += product.weight.weight_type.file_row_bytes(weights)
+            operations += 0 if skipped else 2 * weights
+        if isinstance(block, Attention):
+            seen = min(work.depth + work.tokens / 2, block.window or math.inf)
+            size_bytes += 2 * seen * block.kv_heads * (block.head_size + block.value_size)
+            operations += 2 * seen * block.heads * (block.head_size + block.value_size)
     return size_bytes, operations
 
 

@@ -33,7 +33,9 @@ def part_names(virtual: bool) -> list[str]:
 def run_part(name: str, folder: Path, virtual: bool) -> int:
     if name == "tests":
         collect = ["--collect-only", "-q", "tests/runtime/gpu/test_card.py"] if virtual else []
-        return subprocess.call([sys.executable, "-m", "pytest", "-q", "-m", "gpu", *collect])
+        import pytest  # in this process, so that the time limit stops it
+
+        return int(pytest.main(["-q", "-m", "gpu", *collect]))
     if name == "probe":
         return subprocess.call([sys.executable, "-m", "offload", "probe"])
     from bench import gpu_engines, gpu_machines

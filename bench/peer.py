@@ -18,6 +18,10 @@ class Peer:
 
     def feed(self, tokens: Sequence[int], depth: int, step: int) -> float:
         """Tokens a second for `tokens`, `step` at a time, after `depth` already fed. No sampling."""
+        if self.llama._is_hybrid and depth < self.llama.n_tokens:  # recurrent state cannot go back
+            earlier = self.llama.input_ids[:depth].tolist()
+            self.llama.reset()
+            self.llama.eval(earlier)
         self.llama.n_tokens = depth
         steps = [tokens[first : first + step] for first in range(0, len(tokens), step)]
         return rate(len(tokens), lambda: [self.llama.eval(some) for some in steps])

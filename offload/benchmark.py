@@ -13,7 +13,7 @@ from offload.corrections import Correction, remember_correction
 from offload.model import Model
 from offload.options import parse_tokens
 from offload.planning import computes_on_cpu
-from offload.sources import describe, fetch
+from offload.sources import describe
 from placement.plan import Plan
 from placement.planner import cost_model, default_contexts
 from placement.rates import Rates
@@ -95,7 +95,7 @@ def choose_context(model: str, given: str | None, workload: Workload) -> int | N
     if given is not None:
         _require_context(workload, context := parse_tokens("--context", given))
         return context
-    default = default_contexts(describe(fetch(model)))[0]
+    default = default_contexts(describe(model))[0]
     return needed_context(workload) if needed_context(workload) > default else None
 
 

@@ -46,7 +46,7 @@ def choose_draft(spec: ModelSpec, path: Path | None, options: Options, *, downlo
     for found in () if options.hardware else _on_disk(path, family):
         with suppress(OffloadError, OSError):  # not the user's choice, so not the user's problem
             checkpoint = open_checkpoint(found)
-            small = LEAST_RATIO * _weights_met(checkpoint.spec) <= _weights_met(spec)
+            small = LEAST_RATIO * _weights_stored(checkpoint.spec) <= _weights_met(spec)
             if (
                 small
                 and _same_size(spec, checkpoint.spec)
@@ -111,6 +111,11 @@ def _on_disk(path: Path | None, family: dict[str, Any]) -> Iterator[Path]:
 
 def _same_size(spec: ModelSpec, draft: ModelSpec) -> bool:
     return max(spec.vocabulary, draft.vocabulary) <= MOST_PADDING * min(spec.vocabulary, draft.vocabulary)
+
+
+def _weights_stored(spec: ModelSpec) -> int:
+    """A draft's experts all take memory and time to load, however few a token meets."""
+    return sum(each.weight.elements for block in spec.parts.values() for each in products_of(block))
 
 
 def _weights_met(spec: ModelSpec) -> int:

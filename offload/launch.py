@@ -7,10 +7,10 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from offload.advising import require_fit
-from offload.drafts import choose_draft
+from offload.drafts import Draft, choose_draft
 from offload.options import Options
-from offload.planning import make_plan, planner_for
-from offload.sources import fetch
+from offload.planning import make_plan, planner_for, silent_plan
+from offload.sources import describe, fetch, origin, path_on_disk
 from placement.capacity import Setup
 from placement.extras import Times, speculation_times
 from placement.plan import Plan
@@ -39,6 +39,8 @@ def load(model: str | os.PathLike[str], *, progress: "Progress | None" = None, *
     checked = Options(**options)
     if checked.hardware:
         raise UsageError("hardware names another machine, so it is only for planning")
+    if origin(os.fspath(model))[0] == "hub" and not path_on_disk(model):  # refuse before the download
+        require_fit(silent_plan(describe(model, checked.quant), checked, Draft(None)), model, checked)
     path = fetch(model)
     checkpoint = open_checkpoint(path, checked.quant)
     tokenizer = load_tokenizer(path)

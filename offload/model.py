@@ -97,7 +97,7 @@ class Model:
 
         `stop` ends the text before any of these strings. `logprobs` gives each piece its log-probability and
         that many alternatives. `json_schema`, or a `grammar` in llguidance's Lark, dictates its form.
-        `speculate=False` makes one token a step; the answer is the same.
+        `speculate=False` makes one token a step; either way the model chooses every token.
         `sampling` takes the fields of `Sampling`. What is left out, or None, is as the model recommends.
         """
         settings = sampling_settings(max_tokens, self.tokenizer.sampling_defaults, **sampling)
@@ -109,6 +109,8 @@ class Model:
         stops, tokens = _stop_strings(stop), self.prompt_tokens(prompt)
         sampler = Sampler(settings, len(tokens), self._constraint(json_schema, grammar))
         ends = frozenset() if ignore_eos else self.tokenizer.stop_tokens
+        # A control token has no text in the answer for a stop string to match.
+        ends |= {token for token, text in self.tokenizer.control_tokens.items() if text in stops}
         request = Completion(
             tokens, sampler, max_tokens, self.plan.context, ends, logprobs, prompt_logprobs, speculate
         )

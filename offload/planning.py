@@ -42,6 +42,12 @@ def make_plan(
     Only `measure_rates` imports numba, and only for kernels that have not been timed on this machine.
     """
     draft = draft or choose_draft(spec, None, options)
+    made = silent_plan(spec, options, draft, measure_rates)
+    _announce(made, options, Setup.of(made).hardware.cpu.cores)
+    return _with_draft_note(made, draft)
+
+
+def silent_plan(spec: ModelSpec, options: Options, draft: Draft, measure_rates: bool = False) -> Plan:
     if options.hardware is None:
         hardware = with_triton_faults(machine.probe())
     else:
@@ -59,13 +65,10 @@ def make_plan(
         drafting=draft.drafting,
     )
     if options.hardware is None:
-        made = _plan_here(spec, hardware, request, measure_rates)
-    else:
-        made = _with_basis(
-            best_plan(spec, hardware, request), "From the profile and typical kernel efficiencies."
-        )
-    _announce(made, options, hardware.cpu.cores)
-    return _with_draft_note(made, draft)
+        return _plan_here(spec, hardware, request, measure_rates)
+    return _with_basis(
+        best_plan(spec, hardware, request), "From the profile and typical kernel efficiencies."
+    )
 
 
 def planner_for(options: Options) -> Planner:
@@ -111,7 +114,7 @@ def _with_basis(plan: Plan, basis: str) -> Plan:
 def _with_draft_note(plan: Plan, draft: Draft) -> Plan:
     if plan.draft:
         quantized = f", quantized to {QUANT} while loading" * draft.quantized
-        note = f"{plan.draft.spec.name} drafts{quantized}; the answer stays the same. --draft changes it."
+        note = f"{plan.draft.spec.name} drafts{quantized}; the model checks each token. --draft changes it."
     elif draft.suggestion and plan.fits:
         note = f"A draft model may make decode faster: --draft {draft.suggestion} downloads one, once."
     else:

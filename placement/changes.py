@@ -91,7 +91,10 @@ def context(setup: Setup, tokens: int) -> Change:
 
 def parallel(setup: Setup, users: int) -> Change:
     summary = f"Serve {users} request{'s' * (users != 1)} at a time"
-    return Change(setup.asking(parallel=users), summary, ("--parallel", str(users)))
+    arguments, request = ("--parallel", str(users)), setup.request
+    # Typed alone, --parallel would give each request a whole context in place of a share.
+    shared = ("--kv-tokens", str(max(request.kv_tokens, request.context or 0))) if request.kv_tokens else ()
+    return Change(setup.asking(parallel=users), summary, arguments + (shared if users > 1 else ()))
 
 
 def threads(setup: Setup, count: int) -> Change:

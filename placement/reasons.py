@@ -216,7 +216,7 @@ def _speculation(plan: Plan, request: Request, costs: extras.Costs, workload: Wo
     elif request.drafting and request.drafting.predictor and plan.spec.predictor:
         unused = " The model's MTP head does not fit, or would not repay its time and room."
     return (
-        f"{sources} up to {plan.limits.draft_tokens} tokens a step, which does not change the answer. "
+        f"{sources} up to {plan.limits.draft_tokens} tokens a step, each checked by the model. "
         f"With typical odds, decode runs at {extras.decode_speedup(plan, costs, workload.depth):.1f} times "
         f"the predicted speed.{unused}"
     )

@@ -2,13 +2,14 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
 from placement.spec import ModelSpec
 from placement.weight_types import WEIGHT_TYPES
+from probes.errors import ModelError
 
 
 class Change(NamedTuple):
@@ -54,6 +55,22 @@ class Checkpoint:
     # By tensor name, in row order. No expert of a stack is divided between extents.
     extents: Mapping[str, tuple[Extent, ...]]
     multimodal: bool = False  # its files also hold encoders of images or sound, which are left out
+    stamps: Mapping[Path, tuple[int, ...]] = field(default_factory=dict)  # of its files, as they were opened
+
+    def stamped(self) -> "Checkpoint":
+        paths = {extent.path for extents in self.extents.values() for extent in extents}
+        return replace(self, stamps={path: _stamp(path) for path in paths})
+
+    def require_unchanged(self) -> None:
+        """Files are opened again for each slice, so a replaced one would mix two models."""
+        for path, stamp in self.stamps.items():
+            if _stamp(path) != stamp:
+                raise ModelError(f"{path} changed while it was being loaded; run again once it is complete")
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def runs_of_rows(extents: Sequence[Extent], columns: int, runs: Iterable[range]) -> Iterator[list[Extent]]:

@@ -1,6 +1,6 @@
 """The forward pass, written once for every model and device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from placement.memory import PREDICTOR_KV, kv_name, state_name
@@ -87,6 +87,18 @@ def predictor_stages(spec: ModelSpec, predictor: Predictor, *, own: bool) -> Ite
     yield next(stages(spec))
     yield Stage(HEAD, operations, Rows.OUTPUTS)
     yield Stage(HEAD, tuple(_head(spec, predictor.norm)), Rows.LOGITS)
+
+
+def caching_stages(spec: ModelSpec, body: Sequence[Stage]) -> Sequence[Stage]:
+    """Where the last layers only read earlier layers' KV, what a token with no logits needs; or none."""
+    writers = [index for index, layer in enumerate(spec.layers) if not _reads_shared_cache(layer.attention)]
+    if writers[-1] == len(spec.layers) - 1 or spec.recurrent:
+        return ()
+    return body[: [stage.part for stage in body].index(Part(writers[-1], "attention")) + 1]
+
+
+def _reads_shared_cache(block: Attention | DeltaRule) -> bool:
+    return isinstance(block, Attention) and block.cache_layer is not None
 
 
 def _attention(spec: ModelSpec, block: Attention, cache: str) -> Iterator[Operation]:

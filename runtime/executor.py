@@ -4,15 +4,15 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
+from itertools import groupby, product
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from placement.plan import CPU, Plan
+from placement.plan import CPU, PAGE_TOKENS, Plan
 from placement.spec import EMBEDDING
 from placement.step_layout import Rows
-from runtime.decoder import EMBEDDED, STREAMS, Stage, predictor_stages, stages
+from runtime.decoder import EMBEDDED, STREAMS, Stage, caching_stages, predictor_stages, stages
 from runtime.device import Accelerator, Device
 from runtime.gpu.expert_cache import CachedExperts, cached_slots
 from runtime.gpu.streaming import Streamer
@@ -21,6 +21,8 @@ from runtime.step import Span, Step
 
 if TYPE_CHECKING:
     from runtime.cpu.device import CpuDevice
+
+_WORTH_A_PASS = 32  # tokens that need only the caching stages, before those get a pass of their own
 
 
 @dataclass(frozen=True)
@@ -58,9 +60,9 @@ class Executor:
             for stage in self._stages
             if stage.part in slots
         }
-        self._resident = self._route(self._stages, streamed=False)
-        streams = any(map(self._can_stream, self._stages))
-        self._streamed = self._route(self._stages, streamed=True) if streams else self._resident
+        self._resident, self._streamed = self._routes(self._stages)
+        caching = caching_stages(plan.spec, self._stages)
+        self._caching = self._routes(caching) if caching else None
         self._head = self._record(plan.placement[head.part], [head])
         self.team, self._predictors = cpu.team, {}
         if plan.limits.predictor and (predictor := plan.spec.predictor):
@@ -71,8 +73,12 @@ class Executor:
 
     def run(self, spans: Sequence[Span]) -> Iterator[np.ndarray]:
         """Run one step, and yield its outputs' logits in slices. Each slice overwrites the one before."""
-        long = sum(len(span.tokens) for span in spans) >= (self.plan.limits.stream_from or 0)
-        return self._run(self._streamed if long else self._resident, spans)
+        outputs = sum(span.outputs for span in spans)
+        worth_it = sum(len(span.tokens) for span in spans) - outputs >= _WORTH_A_PASS
+        if self._caching and worth_it and outputs < (self.plan.limits.stream_from or np.inf):
+            silent, spans = zip(*(span.split() for span in spans), strict=True)
+            list(self._run_fitting(self._caching, silent))
+        return self._run_fitting((self._resident, self._streamed), spans)
 
     def hidden(self) -> np.ndarray:
         """A copy of the head's input in the latest step, before its norm: float32 [outputs, hidden size]."""
@@ -110,8 +116,9 @@ class Executor:
         route = self._route(sample, streamed=any(map(self._can_stream, sample)))
         for span in trial_spans(self.plan):
             list(self._run(route, [span]))
-        for own in self._predictors:
-            list(self.predict([Span([0], 0, [0])], np.ones((1, self.plan.spec.hidden_size)), own))
+        for own, most in product(self._predictors, (PAGE_TOKENS, 4, 1)):  # each kind of launch
+            count = min(most, self.plan.limits.chunk, self.plan.limits.context)
+            list(self.predict([Span([0] * count, 0, [0])], np.ones((count, self.plan.spec.hidden_size)), own))
         self.triton_faults = {name: gpu.end_trial() for name, gpu in self._accelerators.items()}
         list(self._run(self._resident, [Span([0], 0, [0])]))
         for layer in self._experts.values():
@@ -127,8 +134,19 @@ class Executor:
     def close(self) -> None:
         if self._devices:
             del self._experts, self._streams, self._step, self._resident, self._streamed  # views of RAM
+            self._caching = None
         while self._devices:
             self._devices.popitem()[1].close()  # the CPU last: the others have pinned its memory
+
+    def _routes(self, body: Sequence[Stage]) -> tuple[Route, Route]:
+        """For short steps and for long ones."""
+        resident = self._route(body, streamed=False)
+        return resident, self._route(body, streamed=True) if any(map(self._can_stream, body)) else resident
+
+    def _run_fitting(self, routes: tuple[Route, Route], spans: Sequence[Span]) -> Iterator[np.ndarray]:
+        spans = [span for span in spans if span.tokens]
+        long = sum(len(span.tokens) for span in spans) >= (self.plan.limits.stream_from or 0)
+        return self._run(routes[long], spans) if spans else iter(())
 
     def _run(self, route: Route, spans: Sequence[Span]) -> Iterator[np.ndarray]:
         step, head, slice_rows = self._step, route.head or self._head, self.plan.limits.logit_rows

@@ -4,11 +4,11 @@ import hashlib
 from functools import cache
 from pathlib import Path
 
-from placement import cpu_scratch, plan, weight_types
+from placement import cpu_scratch, kv_types, plan, weight_types
 
 
 @cache
 def kernel_fingerprint() -> str:
     kernels = sorted((Path(__file__).parent / "cpu").rglob("*.py"))
-    constants = [Path(str(module.__file__)) for module in (weight_types, cpu_scratch, plan)]
+    constants = [Path(str(module.__file__)) for module in (weight_types, kv_types, cpu_scratch, plan)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in kernels + constants)).hexdigest()[:16]

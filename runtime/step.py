@@ -1,7 +1,7 @@
 """A step is a ragged batch: some tokens for each of some sequences."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -21,6 +21,12 @@ class Span:
     window_pages: Sequence[int] | None = None  # like `pages`; by default those, or else a ring
     state_source: int | None = None  # -1 starts from zeros; by default the slot of its index in the step
     state_targets: Sequence[int] | None = None  # for the last tokens, -1 for none; by default that same slot
+
+    def split(self) -> tuple["Span", "Span"]:
+        """The tokens before its outputs, and its outputs. Either may be empty."""
+        count = len(self.tokens) - self.outputs
+        before = replace(self, tokens=self.tokens[:count], outputs=0)
+        return before, replace(self, tokens=self.tokens[count:], position=self.position + count)
 
 
 class Runner(Protocol):

@@ -46,6 +46,7 @@ def load_weights(
             on_bytes(size_bytes)
     finally:
         pool.shutdown(cancel_futures=True)
+    checkpoint.require_unchanged()
 
 
 def read_vector(checkpoint: Checkpoint, tensor: Tensor) -> np.ndarray:

@@ -35,7 +35,7 @@ KvTokens = Annotated[
     str | None, _option("--kv-tokens", "N", "KV that parallel requests share; never less than one context.")
 ]
 Draft = Annotated[
-    str, _option("--draft", "auto|off|lookup|MODEL", "What guesses tokens ahead. The answer stays the same.")
+    str, _option("--draft", "auto|off|lookup|MODEL", "What guesses ahead. The model checks each token.")
 ]
 Threads = Annotated[int | None, _option("--threads", "N", "CPU threads.")]
 Hardware = Annotated[

@@ -1,7 +1,7 @@
 """How many requests a server runs at once, unless it is told."""
 
 from offload.options import Options
-from offload.sources import describe, fetch
+from offload.sources import describe
 from placement.memory import part_buffers
 from placement.plan import Limits
 from placement.planner import default_contexts
@@ -13,7 +13,7 @@ _MOST_GROWTH = 1.02
 def free_slots(model: str, context: str | None, kv_type: str, quant: str | None) -> int:
     """As many as cost next to no memory. They share one context of KV, but not windows or recurrent state."""
     options = Options(context=context, kv_type=kv_type, quant=quant)
-    spec = describe(fetch(model), options.quant)
+    spec = describe(model, options.quant)
     tokens = options.context or default_contexts(spec)[0]
 
     def size_bytes(slots: int) -> int:

@@ -6,7 +6,8 @@ from runtime.cpu.addresses import Record, call
 from runtime.cpu.compiler import inline, routine
 from runtime.cpu.tiles import PANEL, UNPACK
 
-STREAM_BYTES = 8 << 10  # of weights used by few tokens while the next are fetched
+_AHEAD_BYTES = 6400  # of prefetch, where one pass over the weights serves all tokens
+STREAM_BYTES = 8 << 10  # of weights that a few passes share while the next are fetched
 CHUNK_COLUMNS = 512  # of a tile used by many tokens while it is in the first-level cache
 PANEL_BYTES = 32 << 10
 _MANY_TOKENS = 24  # from here on arithmetic is the limit, and unpacking the weights once pays
@@ -14,7 +15,7 @@ _MANY_TOKENS = 24  # from here on arithmetic is the limit, and unpacking the wei
 # Sizes of blocks are for 32 rows. A floating-point block is one column; a step is a slab or such a column.
 MATRIX = Record(
     "weights bias out rows tiles tile_bytes blocks block_bytes block_input_bytes step_bytes quantized "
-    "stream_blocks chunk_blocks kernel packed_tokens panel_tokens"
+    "stream_blocks chunk_blocks kernel one_pass_tokens packed_tokens panel_tokens"
 )
 MATRIX_BYTES = MATRIX.dtype.itemsize
 matrix_at = MATRIX.at
@@ -29,13 +30,8 @@ band_at = BAND.at
 def add_band(address: int) -> None:
     band = band_at(address)
     matrix = matrix_at(band.matrix)
-    if band.tokens < _MANY_TOKENS:  # memory is the limit: read the weights in order
-        end = band.weights + band.tiles * matrix.tile_bytes
-        for tile in range(band.tiles):
-            for block in range(0, matrix.blocks, matrix.stream_blocks):
-                ahead = _weights(address, tile, block + matrix.stream_blocks)
-                ahead = ahead if ahead < end else band.following + ahead - end
-                _add_chunk(address, tile, block, min(matrix.stream_blocks, matrix.blocks - block), ahead)
+    if band.tokens < _MANY_TOKENS:
+        _stream(address)
         return
     for block in range(0, matrix.blocks, matrix.chunk_blocks):
         last = min(block + matrix.chunk_blocks, matrix.blocks)
@@ -44,6 +40,27 @@ def add_band(address: int) -> None:
             if tile == band.tiles - 1:
                 ahead = _weights(address, 0, last) if last < matrix.blocks else band.following
             _add_chunk(address, tile, block, last - block, ahead)
+
+
+@inline
+def _stream(address: int) -> None:
+    """Memory is the limit, so read the weights in order. Each call is a gap in the stream: make few."""
+    band = band_at(address)
+    matrix = matrix_at(band.matrix)
+    most_blocks, distance = matrix.stream_blocks, matrix.stream_blocks * matrix.block_bytes
+    if band.tokens <= matrix.one_pass_tokens:
+        most_blocks, distance = matrix.blocks, _AHEAD_BYTES
+    end = band.weights + band.tiles * matrix.tile_bytes
+    for tile in range(band.tiles):
+        block = 0
+        while block < matrix.blocks:
+            blocks, ahead = min(most_blocks, matrix.blocks - block), _weights(address, tile, block) + distance
+            if ahead >= end:
+                ahead += band.following - end
+            elif band.following != end:  # stop where the prefetch must jump
+                blocks = min(blocks, -((ahead - end) // matrix.block_bytes))
+            _add_chunk(address, tile, block, blocks, ahead)
+            block += blocks
 
 
 @inline

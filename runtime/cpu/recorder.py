@@ -10,7 +10,7 @@ from placement.cpu_scratch import SLAB_RECORD_BYTES, SPAN_TOKENS, padded_head
 from placement.plan import Plan
 from placement.spec import Linear, Tensor
 from placement.step_layout import Field, Rows, step_layout
-from placement.weight_types import SLAB, tile_count
+from placement.weight_types import SLAB, TILE_ROWS, tile_count
 from probes.errors import ModelError
 from runtime import operations as op
 from runtime.cpu import activations, attention, bands, cache, embedding, products, recurrence, routing, rows
@@ -120,6 +120,7 @@ class Program:
         weight, kind, lowering = linear.weight, linear.weight.weight_type, self._lowering
         slabs, blocks = kind.block // SLAB, weight.columns // kind.block
         most_blocks = bands.CHUNK_COLUMNS // (kind.block if kind.quantized else kind.file_block_bytes // 2)
+        tile = lowering.packed_tile if kind.quantized else lowering.float_tile
         return bands.MATRIX(
             weights=self._tensor(weight),
             bias=self._tensor(linear.bias),
@@ -135,7 +136,8 @@ class Program:
             block_input_bytes=slabs * SLAB_RECORD_BYTES if kind.quantized else 4,
             step_bytes=kind.tile_block_bytes // (slabs or 1),
             kernel=product_kernel(kind, lowering),
-            packed_tokens=len(lowering.packed_tile if kind.quantized else lowering.float_tile),
+            one_pass_tokens=tile.count(TILE_ROWS // lowering.lanes),
+            packed_tokens=len(tile),
             panel_tokens=lowering.panel_tile[0],
         )
 

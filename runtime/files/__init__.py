@@ -16,7 +16,7 @@ log = logging.getLogger("offload")
 
 def open_checkpoint(path: Path, quant: str | None = None) -> Checkpoint:
     """With `quant`, the spec has the types to load into, and the extents keep those of the file."""
-    checkpoint = read_checkpoint(entry_file(path))
+    checkpoint = read_checkpoint(entry_file(path)).stamped()
     if checkpoint.multimodal:
         log.info(
             f"{checkpoint.spec.name} is multimodal and runs as a text model: it takes no images or sound."

@@ -13,7 +13,7 @@ from runtime.files.stored_tensors import StoredTensor, check_spans
 
 MAX_HEADER_BYTES = 256 * 2**20  # a 262,144-token vocabulary with its merges takes 16 MiB
 MAX_ENTRIES = 100_000  # settings, or tensors
-MAX_ARRAY_ITEMS = 4_000_000
+MAX_ARRAY_ITEMS = 4_000_000  # in all of a header
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<index>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 
 _READ_BYTES = 2**20
@@ -89,7 +89,7 @@ def shard_names(name: str) -> list[str]:
 
 class _Parser:
     def __init__(self, file: ModelFile) -> None:
-        self._file = file
+        self._file, self._items_left = file, MAX_ARRAY_ITEMS
         self._buffer = file.read(0, _READ_BYTES)  # the start of the file, grown as far as the header goes
         self._at = 0
 
@@ -148,7 +148,8 @@ class _Parser:
             return self._string()
         if kind != _ARRAY:
             return self._numbers(self._scalar_code(kind))[0]
-        (kind,), count = self._numbers("I"), self._count("items in an array", MAX_ARRAY_ITEMS)
+        (kind,), count = self._numbers("I"), self._count("items in an array", self._items_left)
+        self._items_left -= count
         return self._strings(count) if kind == _STRING else self._numbers(self._scalar_code(kind), count)
 
     def _scalar_code(self, kind: int) -> str:

@@ -206,6 +206,8 @@ class GpuDevice:
         try:
             return self._driver.capture(work) if self._captures else None
         except RuntimeError as error:  # the work itself has run, and can go on running without a graph
+            if self._check and is_out_of_memory(error):
+                raise  # still in the trial, so the plan can be made smaller
             self._captures, cause = False, _first_line(error)
             log.warning("%s could not capture a graph (%s); short steps will be slower", self._name, cause)
             return None

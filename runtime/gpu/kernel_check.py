@@ -5,6 +5,7 @@ Each kind of launch is compared once for a card, driver and version of everythin
 
 import copy
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,7 +36,7 @@ class KernelCheck:
         self._driver, self._fast, self._reference = driver, fast, reference
         self._capture, self._kv_type = capture, kv_type
         self._key = verdict_key(driver.identity())
-        verdict = read_cached(VERDICTS, self._key) or {"passed": [], "fault": None}
+        verdict = self._stored()
         self._passed: set[str] = set(verdict["passed"])
         self._fault: str | None = verdict["fault"]
         self._lasting = True  # whether the fault would be the same at the next launch
@@ -63,7 +64,7 @@ class KernelCheck:
             self._fault = f"{label} failed with {type(error).__name__}: {str(error).strip()[:200]!r}"
             # A crash on the card may spoil this process's context, so the next must not repeat it.
             # A missing library, on the other hand, may have been installed by then.
-            self._lasting = isinstance(error, torch.AcceleratorError)
+            self._lasting = isinstance(error, torch.AcceleratorError) or str(error).startswith("Triton Error")
         if self._fault:
             self._remember()
 
@@ -72,9 +73,14 @@ class KernelCheck:
         self._remember()
         return with_remedy(self._fault) if self._fault and self._lasting else self._fault or ""
 
+    def _stored(self) -> Any:
+        return read_cached(VERDICTS, self._key) or {"passed": [], "fault": None}
+
     def _remember(self) -> None:
-        verdict = {"passed": sorted(self._passed), "fault": self._fault if self._lasting else None}
-        if verdict != read_cached(VERDICTS, self._key):
+        stored = self._stored()  # an identical card may have added to it meanwhile
+        fault = (self._fault if self._lasting else None) or stored["fault"]
+        verdict = {"passed": sorted(self._passed.union(stored["passed"])), "fault": fault}
+        if verdict != stored:
             write_cached(VERDICTS, self._key, verdict)
 
     def _agree(
@@ -129,7 +135,11 @@ class KernelCheck:
             driver.run(fast)
             driver.synchronize(Lane.COMPUTE)
         adds = isinstance(operation, AddProduct) or (isinstance(operation, Norm) and operation.add)
-        return all(_close(actual[name], expected[name], before[name] if adds else None) for name in compared)
+        if all(_close(actual[name], expected[name], before[name] if adds else None) for name in compared):
+            return True
+        # A model that is not finite in the reference either says nothing about the card.
+        self._lasting = all(bool(expected[name].isfinite().all()) for name in compared)
+        return False
 
 
 def _overwritten_inputs(operation: Operation) -> set[str | None]:

@@ -8,6 +8,7 @@ import pytest
 from filelock import FileLock
 from huggingface_hub import constants
 
+import offload
 from offload.hub.choice import choose_gguf, gguf_models
 from offload.sources import describe, fetch
 from probes.errors import ModelError
@@ -215,3 +216,10 @@ def test_which_file_a_tag_means(tag, chosen):
     ]
     names += ["Q6_K/m-00002-of-00002.gguf", "Q6_K/m-00001-of-00002.gguf"]
     assert choose_gguf(gguf_models(names), tag) == chosen
+
+
+def test_a_model_that_does_not_fit_is_refused_before_its_weights(hub, published):
+    hub.files = published[0]
+    with pytest.raises(offload.DoesNotFitError):
+        offload.load(REPO, ram="1MB")
+    assert sum(count for *_, count in hub.sent) <= MIB

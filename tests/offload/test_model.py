@@ -1,4 +1,5 @@
 import logging
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -160,3 +161,20 @@ def test_logits_are_bit_identical_at_any_chunk_size_thread_count_and_company(tmp
     alone = logits(threads=1, chunk=1, company=0)
     for threads, chunk, company in ((3, 1, 0), (2, 1, 2), (5, 7, 30), (2, 100, 0), (4, 512, 5)):
         np.testing.assert_array_equal(logits(threads, chunk, company), alone)
+
+
+def test_a_stop_string_may_name_a_control_token(model):
+    token, text = min(model.tokenizer.control_tokens.items())
+    answer = model.generate("the", max_tokens=5, ignore_eos=True, logit_bias={token: 100}, stop=text)
+    assert (tokens(answer), answer.finish_reason) == ([], "stop")
+
+
+def test_a_file_that_is_replaced_while_it_loads_is_refused(tiny_gguf, tmp_path):
+    path, newer = (shutil.copy(tiny_gguf, tmp_path / name) for name in ("model.gguf", "newer.gguf"))
+
+    def replace_once(stage, _share):
+        if stage == "Loading weights" and newer.exists():
+            newer.replace(path)
+
+    with pytest.raises(offload.ModelError, match="changed while it was being loaded"):
+        offload.load(path, context=64, progress=replace_once)

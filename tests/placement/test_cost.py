@@ -30,7 +30,7 @@ def test_prefill_steps_cover_the_prompt_once_and_yield_one_output(prompt_tokens,
 
 def test_one_token_reads_its_own_experts_and_a_long_chunk_reads_them_all():
     block = QWEN3_30B_A3B.layers[0].feed_forward
-    one, many = (work_of(block, tokens, 0, "f16").kernels[0] for tokens in (1, 512))
+    one, many = (work_of(block, tokens, 0, "f16").kernels[1] for tokens in (1, 512))  # after the router
     assert one[1:] == (block.gate.weight.packed_bytes * 8 / 128, 2 * 8 * 768 * 2048)
     assert many[1] == pytest.approx(block.gate.weight.packed_bytes)
 

@@ -1,6 +1,7 @@
 """Each family, through the whole engine, against transformers and llama.cpp."""
 
 from contextlib import closing
+from dataclasses import replace
 from itertools import cycle
 from typing import NamedTuple
 
@@ -139,7 +140,7 @@ def test_the_scheduler_decodes_past_the_window(made, name):
 
 
 @pytest.mark.split
-@pytest.mark.parametrize("name", DISTINCT)
+@pytest.mark.parametrize("name", [*FAMILIES, "gemma4-moe", "qwen3-yarn"])
 @pytest.mark.parametrize(
     ("homes", "limits"),
     [
@@ -189,3 +190,21 @@ def test_llama_cpp_agrees_on_the_same_file(made, name):
 def test_settings_that_llama_cpp_lacks(tmp_path, family, config):
     model = save_checkpoint(tmp_path, family, sharded=True, **config)
     np.testing.assert_allclose(run(tmp_path)[: len(IDS)], reference_logits(model, IDS), atol=TOLERANCE)
+
+
+@pytest.mark.split
+@pytest.mark.parametrize("streamed", [False, True])
+def test_prompt_tokens_that_skip_the_layers_with_shared_kv_leave_the_same_logits(made, streamed, monkeypatch):
+    monkeypatch.setattr(kernel_check, "write_cached", lambda *_: None)
+    case = made("gemma4_text")
+    checkpoint, streaming = open_checkpoint(case.gguf), {"stream_from": 8, "stream_device": "cuda:0"}
+    limits, budgets = (
+        Limits(**vars(LIMITS) | (streaming if streamed else {})),
+        {CPU: 1 << 40, "cuda:0": 1 << 40},
+    )
+    plan = allocate(checkpoint.spec, limits, dict.fromkeys(checkpoint.spec.parts, CPU), budgets)
+    steps = [[(0, 0, 33, 0)], [(0, 33, 2, 2), (1, 0, 50, 1)], [(0, 35, 37, 3)]]
+    with closing(load(checkpoint, plan, VirtualGpus(watched=False))) as executor:
+        spans = [[replace(_span(*where), outputs=outputs) for *where, outputs in step] for step in steps]
+        logits = [row.copy() for step in spans for rows in executor.run(step) for row in rows]
+    np.testing.assert_allclose(logits, case.expected[[33, 34, 72 + 49, 69, 70, 71]], atol=TOLERANCE)
