@@ -21,11 +21,23 @@ def tiny(tmp_path_factory):
     return root / "tiny", write_gguf(root / "tiny", root / "tiny.gguf", "Q8_0")
 
 
+# Of the text models whose names do not give the total.
+BILLIONS = {
+    "deepseek-v2-lite": 15.7,
+    "deepseek-v3": 671,
+    "gemma-4-e4b": 7.5,
+    "glm-4.7-flash": 30,
+    "mixtral-8x7b": 46.7,
+    "phi-3-mini": 3.8,
+    "phi-4": 14.7,
+}
+
+
 @pytest.mark.parametrize("name", shape_names())
 def test_a_shape_has_about_the_parameters_of_its_name(name):
     spec = describe(name)
     tensors = {tensor for block in spec.parts.values() for tensor in tensors_of(block)}
-    billions = float(re.search(r"-([\d.]+)b", name)[1])
+    billions = BILLIONS.get(name) or float(re.search(r"-([\d.]+)b", name)[1])
     assert sum(tensor.elements for tensor in tensors) / 1e9 == pytest.approx(billions, rel=0.06)
     assert spec.name == f"{name} ({'MXFP4' if name.startswith('gpt-oss') else 'Q4_K_M'})"
 

@@ -56,6 +56,11 @@ def start_interpreter():
         self, shape, handle(value.data, tl.int1) if value.data.dtype == bool else value
     )
 
+    # Before 3.9, a constant with a tensor on its right gives a constant that holds the tensor.
+    tl.constexpr.__new__ = lambda cls, value=None: (
+        value if isinstance(value, tl.tensor) else object.__new__(cls)
+    )
+
     # It also patches the language anew for each call within a kernel, which would be most of its time.
     interpreter._patch_lang(tl.standard.sum.fn)  # that module sees `tl.core`; a launch patches `tl`
     interpreter.InterpretedFunction.__call__ = lambda self, *args, **options: self.rewrite()(*args, **options)

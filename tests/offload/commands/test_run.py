@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 
@@ -75,7 +76,12 @@ class Terminal:
     def __init__(self, *arguments):
         self._master, slave = pty.openpty()
         command = [sys.executable, "-m", "offload", "run", *map(str, arguments)]
-        self.process = subprocess.Popen(command, stdin=slave, stdout=slave, stderr=slave)
+        hear_interrupts = partial(
+            signal.signal, signal.SIGINT, signal.SIG_DFL
+        )  # a background job ignores them
+        self.process = subprocess.Popen(
+            command, stdin=slave, stdout=slave, stderr=slave, preexec_fn=hear_interrupts
+        )
         os.close(slave)
 
     def type(self, text):
