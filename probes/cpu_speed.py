@@ -95,11 +95,6 @@ class ReadMeter:
         return _Round(sum(blocks) * _BLOCK_WORDS * 8 / wall_s / 1e9, sum(cpu_s) / threads / wall_s)
 
 
-def measure_read_gbps(threads: int) -> float:
-    """RAM read bandwidth now, for one thread count. Keep a `ReadMeter` instead to measure many times."""
-    return ReadMeter().read_gbps(threads)
-
-
 def thread_counts(cores: int) -> list[int]:
     """Every count to 8, then a few up to `cores`: the curve is smooth there, and each costs time."""
     steps = (12, 16, 24, 32, 48, 64, 96, 128, 192)
